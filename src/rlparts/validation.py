@@ -1,0 +1,210 @@
+"""The checks that every component shares.
+
+Each takes the name to blame and the value, and returns the value in its plain form. An array
+result may share memory with the input: callers only read it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+T = TypeVar("T")
+
+MAX_DEPTH = 32
+MAX_COUNT = 2**62  # Leaves room to add two counts in an int64.
+
+
+class ValidationError(ValueError):
+    """Bad input. The call that raised it changed nothing."""
+
+
+def invalid(name: str, expected: str, got: str, remedy: str = "") -> ValidationError:
+    """Build the one form of message: what is at fault, what it should be, and what it is."""
+    return ValidationError(f"{name}: expected {expected}, got {got}. {remedy}".rstrip())
+
+
+def describe(value: object) -> str:
+    """Show a value briefly, with its type."""
+    if getattr(value, "ndim", 0):
+        return f"an array of shape {tuple(np.shape(value))}"  # type: ignore[arg-type]
+    return "None" if value is None else f"{reprlib.repr(value)} ({type(value).__name__})"
+
+
+def require(name: str, values: Array, ok: Array, expected: str, remedy: str = "") -> None:
+    """Refuse `values` unless `ok`, of the same shape, is true everywhere. Names the first fault."""
+    if not ok.all():
+        where = tuple(int(i) for i in np.unravel_index(ok.argmin(), ok.shape))
+        place = f" at index {where[-1]}" if where else ""
+        if len(where) > 1:
+            place += f" of row {', '.join(map(str, where[:-1]))}"
+        raise invalid(name, expected, f"{values[where]}{place}", remedy)
+
+
+def check_count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
+    """Accept an integer or a whole float within the bounds, never a bool."""
+    count = value if type(value) is int else _as_real(value)
+    if not minimum <= count <= maximum or count % 1:
+        top = "2**62" if maximum == MAX_COUNT else maximum
+        raise invalid(name, f"a whole number from {minimum} to {top}", describe(value))
+    return int(count)
+
+
+def check_number(
+    name: str, value: Any, minimum: float = 0, maximum: float = math.inf, *, above: bool = False
+) -> float:
+    """Accept a finite number within the bounds. With `above`, `minimum` itself is refused."""
+    number = value if type(value) is float else _as_real(value)
+    if not (minimum <= number <= maximum and abs(number) < 1.79e308) or (
+        above and number == minimum
+    ):
+        bounds = f"{'(' if above else '['}{minimum}, {maximum}]"
+        raise invalid(name, f"a finite number in {bounds}", describe(value))
+    return float(number)
+
+
+def _as_real(value: Any) -> Any:
+    """Give NaN, which fails every bound, for whatever is not one real number."""
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    return value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Accept one value of a mask."""
+    return bool(as_mask(name, value, ()))
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """Accept one of a few words."""
+    if not isinstance(value, str) or value not in choices:
+        raise invalid(name, f"one of {', '.join(map(repr, choices))}", describe(value))
+    return value
+
+
+def check_instance(name: str, value: T, kind: Any, *, optional: bool = False) -> T:
+    """Accept an instance of the class `kind`, or with `optional` also None."""
+    if not isinstance(value, kind) and not (optional and value is None):
+        raise invalid(name, f"an instance of {kind.__name__}", describe(value))
+    return value
+
+
+def check_shape(name: str, array: Array, shape: tuple[int, ...], remedy: str = "") -> Array:
+    """Accept exactly this shape: nothing is broadcast."""
+    if array.shape != shape:
+        raise invalid(name, f"shape {shape}", f"shape {array.shape}", remedy)
+    return array
+
+
+def as_generator(name: str, seed: Any) -> np.random.Generator:
+    """Accept None (fresh entropy), a count, a `SeedSequence`, or a `Generator` to use as it is."""
+    if seed is not None and not isinstance(seed, np.random.Generator | np.random.SeedSequence):
+        seed = check_count(name, seed, 0, 2**128)
+    return np.random.default_rng(seed)
+
+
+def as_array(name: str, value: Any, remedy: str = "") -> Array:
+    """Accept real numbers from Python, NumPy, torch or JAX. No value changes."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isbuiltin == 1:
+        return value
+    try:
+        array = _to_numpy(value, 0)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(name, "real numbers in a regular array", describe(value), remedy) from error
+    if isinstance(value, list | tuple) and array.dtype.kind == "f" and array.size:
+        _refuse_rounded_integers(name, value, array, remedy)
+    return array
+
+
+def _to_numpy(value: Any, depth: int) -> Array:
+    first = value
+    while isinstance(first, list | tuple) and first:  # NumPy can hang on a list that holds itself.
+        first, depth = first[0], depth + 1
+        if depth > MAX_DEPTH:
+            raise ValueError(f"nested more than {MAX_DEPTH} deep")
+    if hasattr(value, "detach"):  # A torch tensor.
+        try:
+            value = value.numpy(force=True)
+        except TypeError:  # NumPy has no bfloat16, and float32 holds every one of them.
+            value = value.float().numpy(force=True)
+    elif hasattr(first, "detach"):
+        value = [_to_numpy(item, 0) for item in value]
+    elif hasattr(value, "mask") and np.ma.is_masked(value):
+        raise ValueError("masked entries have no value")
+    array = np.asarray(value)
+    if array.dtype == object and isinstance(value, np.ndarray):
+        array = np.asarray(value.tolist())
+    if array.dtype.isbuiltin == 2:  # JAX's bfloat16 and its like.
+        array = array.astype(np.float32, casting="safe")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"dtype {array.dtype}")
+    return array.astype(array.dtype.type, copy=False)  # In the machine's byte order.
+
+
+def _refuse_rounded_integers(name: str, value: Any, array: Array, remedy: str) -> None:
+    """NumPy makes floats of a list such as [2**53 + 1, 0.5] without a word."""
+    if array.itemsize < 8 or abs(array.item(abs(array).argmax())) < 2**53:
+        return
+    for where in np.argwhere(abs(array) >= 2**53):
+        item = value
+        for index in where:
+            item = item[index]
+        if int(item) != int(array[tuple(where)]) if np.isfinite(array[tuple(where)]) else False:
+            raise invalid(name, "numbers that one dtype holds exactly", describe(value), remedy)
+
+
+def as_floats(name: str, value: Any) -> Array:
+    """Accept real numbers, as float64."""
+    return as_array(name, value).astype(np.float64, copy=False)
+
+
+def as_mask(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """Accept booleans, or numbers that are all 0 or 1, as booleans."""
+    array = as_array(name, value)
+    if shape is not None:
+        check_shape(name, array, shape)
+    if array.dtype.kind == "b":
+        return array
+    mask = array.astype(bool)
+    require(name, array, mask == array, "booleans, or only 0 and 1")
+    return mask
+
+
+def as_vector(name: str, value: Any) -> Array:
+    """Accept one number, `[B]` or `[B, 1]`, as `[B]`."""
+    array = as_array(name, value)
+    if array.ndim == 1:
+        return array
+    if array.shape[1:] not in ((), (1,)):
+        raise invalid(name, "shape (B,) or (B, 1)", f"shape {array.shape}")
+    return array.reshape(-1)
+
+
+def as_integers(name: str, value: Any) -> Array:
+    """Accept a vector of whole numbers, as int64. Booleans are a mask, so they are refused."""
+    array = as_vector(name, value)
+    if array.dtype.kind == "b":
+        raise invalid(name, "whole numbers", "booleans")
+    if array.dtype.kind != "i":
+        # A float too large to tell its neighbours apart may already have been rounded.
+        limit = 2 ** (np.finfo(array.dtype).nmant + 1) if array.dtype.kind == "f" else MAX_COUNT
+        require(name, array, (abs(array) < limit) & (array.round() == array), "whole numbers")
+    return array.astype(np.int64, copy=False)
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        message = f"This part of rlparts needs {module}: pip install 'rlparts[{extra}]'"
+        raise ModuleNotFoundError(message, name=module) from error

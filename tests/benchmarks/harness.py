@@ -1,0 +1,92 @@
+"""Times callables side by side. A benchmark is a generator of `Row`s, marked with `@benchmark`."""
+
+import gc
+import statistics
+import sys
+import time
+from typing import NamedTuple
+
+ROUNDS = 9
+ROUND_SECONDS = 0.02
+
+BENCHMARKS = {}
+NOT_RUN = {}
+
+
+class Row(NamedTuple):
+    """One line of the table. Smaller is better in every unit."""
+
+    workload: str
+    ours: float
+    peers: dict
+    floor: float | None = None
+    goal: str = ""
+    unit: str = "µs"
+
+
+def benchmark(function):
+    BENCHMARKS[f"{function.__module__.rpartition('.')[2]}.{function.__name__}"] = function
+    return function
+
+
+def load(factories, *args, **kwargs):
+    """Build each peer of `{name: factory}`. One that does not load is listed as not run."""
+    peers = {}
+    for name, factory in factories.items():
+        try:
+            peers[name] = factory(*args, **kwargs)
+        except (ImportError, OSError, RuntimeError) as error:
+            NOT_RUN[name] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
+            print(f"{name} not run: {NOT_RUN[name]}", file=sys.stderr)
+    return peers
+
+
+def seconds_per_call(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def compare(workload, ours, peers=None, *, floor=None, goal="", rounds=ROUNDS):
+    """Time `ours`, each of `{name: call}` and the floor in alternating rounds. Gives medians."""
+    calls = {"ours": ours, **(peers or {}), **({"floor": floor} if floor else {})}
+    repeats = {}
+    for name, call in calls.items():
+        call()  # Compiles, where the callable is jitted.
+        once = seconds_per_call(call, 1)
+        if once < ROUND_SECONDS / 10:
+            once = seconds_per_call(call, 10)
+        repeats[name] = max(1, int(ROUND_SECONDS / once))
+    times = {name: [] for name in calls}
+    gc.disable()
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name].append(seconds_per_call(call, repeats[name]) * 1e6)
+    gc.enable()
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    ours_time, floor_time = medians.pop("ours"), medians.pop("floor", None)
+    return Row(workload, ours_time, medians, floor_time, goal)
+
+
+def figure(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+HEADER = (
+    "| workload | rlparts | best peer | ratio | floor | goal | other peers |\n"
+    "|---|--:|--:|--:|--:|---|---|"
+)
+
+
+def format_row(row):
+    """The ratio is the best peer's figure over ours; it is bold where the peer wins."""
+    peers = sorted(row.peers.items(), key=lambda peer: peer[1])
+    named = [f"{name} {figure(value)}" for name, value in peers]
+    ratio = f"{peers[0][1] / row.ours:.2f}×" if peers else ""
+    if peers and peers[0][1] < row.ours:
+        ratio = f"**{ratio}**"
+    floor = "" if row.floor is None else figure(row.floor)
+    ours = f"{figure(row.ours)} {row.unit}"
+    cells = [row.workload, ours, "".join(named[:1]), ratio, floor, row.goal, ", ".join(named[1:])]
+    return f"| {' | '.join(cells)} |"
