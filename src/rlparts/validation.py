@@ -33,10 +33,10 @@ def invalid(name: str, expected: str, got: str, remedy: str = "") -> ValidationE
     return ValidationError(f"{name}: expected {expected}, got {got}. {remedy}".rstrip())
 
 
-def describe(value: object) -> str:
+def describe(value: Any) -> str:
     """Show a value briefly, with its type."""
     if getattr(value, "ndim", 0):
-        return f"an array of shape {tuple(np.shape(value))}"  # type: ignore[arg-type]
+        return f"an array of shape {tuple(value.shape)}"
     return "None" if value is None else f"{reprlib.repr(value)} ({type(value).__name__})"
 
 
@@ -152,13 +152,14 @@ def _to_numpy(value: Any, depth: int) -> Array:
 
 def _refuse_rounded_integers(name: str, value: Any, array: Array, remedy: str) -> None:
     """NumPy makes floats of a list such as [2**53 + 1, 0.5] without a word."""
-    if array.itemsize < 8 or abs(array.item(abs(array).argmax())) < 2**53:
+    size = abs(array)
+    if array.itemsize < 8 or size.item(size.argmax()) < 2**53:
         return
-    for where in np.argwhere(abs(array) >= 2**53):
+    for where in np.argwhere((size >= 2**53) & (size <= 2**64)):
         item = value
         for index in where:
             item = item[index]
-        if int(item) != int(array[tuple(where)]) if np.isfinite(array[tuple(where)]) else False:
+        if int(item) != int(array[tuple(where)]):
             raise invalid(name, "numbers that one dtype holds exactly", describe(value), remedy)
 
 
@@ -206,5 +207,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        message = f"This part of rlparts needs {module}: pip install 'rlparts[{extra}]'"
+        message = f"This needs the extra rlparts[{extra}]. To get it: pip install {module}"
         raise ModuleNotFoundError(message, name=module) from error
