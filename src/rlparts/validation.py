@@ -10,10 +10,12 @@ import importlib
 import math
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, TypeVar
 
+import attrs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 MAX_DEPTH = 32
 MAX_COUNT = 2**62  # Leaves room to add two counts in an int64.
+REAL_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefdg"))
 
 
 class ValidationError(ValueError):
@@ -48,6 +51,22 @@ def require(name: str, values: Array, ok: Array, expected: str, remedy: str = ""
         if len(where) > 1:
             place += f" of row {', '.join(map(str, where[:-1]))}"
         raise invalid(name, expected, f"{values[where]}{place}", remedy)
+
+
+def extremes(values: Array) -> tuple[Any, Any]:
+    """The least and the greatest value, NaN if there is one. Quicker to call than min and max."""
+    return values.item(values.argmin()), values.item(values.argmax())
+
+
+def checked(
+    check: Callable[..., Any], name: str, *args: Any, fixed: bool = False, optional: bool = False
+) -> dict[str, Any]:
+    """Keywords for `attrs.field`: run `check` on each assignment, or if `fixed` allow none."""
+
+    def convert(value: Any) -> Any:
+        return None if optional and value is None else check(name, value, *args)
+
+    return {"converter": convert} | ({"on_setattr": attrs.setters.frozen} if fixed else {})
 
 
 def check_count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_COUNT) -> int:
@@ -114,7 +133,7 @@ def as_generator(name: str, seed: Any) -> np.random.Generator:
 
 def as_array(name: str, value: Any, remedy: str = "") -> Array:
     """Accept real numbers from Python, NumPy, torch or JAX. No value changes."""
-    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isbuiltin == 1:
+    if type(value) is np.ndarray and value.dtype in REAL_DTYPES:
         return value
     try:
         array = _to_numpy(value, 0)
@@ -170,11 +189,16 @@ def as_floats(name: str, value: Any) -> Array:
 
 def as_mask(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
     """Accept booleans, or numbers that are all 0 or 1, as booleans."""
+    if type(value) is list and value and type(value[0]) in (int, bool):
+        with suppress(TypeError, ValueError):  # `bytes` reads small integers faster than NumPy.
+            value = np.frombuffer(bytes(value), np.uint8)
     array = as_array(name, value)
     if shape is not None:
         check_shape(name, array, shape)
     if array.dtype.kind == "b":
         return array
+    if array.itemsize == 1 and array.size and 0 <= array.item(array.view(np.uint8).argmax()) <= 1:
+        return array.view(bool)
     mask = array.astype(bool)
     require(name, array, mask == array, "booleans, or only 0 and 1")
     return mask

@@ -1,0 +1,1 @@
+"""`ReplayBuffer` and its parts: structure, storage, samplers and checkpoints."""

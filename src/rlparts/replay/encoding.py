@@ -1,0 +1,155 @@
+"""Python values as JSON and back, exactly, and without pickle unless it is allowed."""
+
+from __future__ import annotations
+
+import base64
+import math
+import pickle
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from types import NoneType
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rlparts.replay.structure import attribute_names
+from rlparts.validation import Array, ValidationError, describe, invalid
+
+CHUNK_BYTES = 2**18
+_PLAIN_KINDS = {kind.__name__: kind for kind in (list, tuple, dict, OrderedDict, NoneType)}
+
+
+@attrs.frozen
+class Rows:
+    """An array that is too large to copy whole, as a stream of chunks of its rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: Callable[[], Iterable[Array]]
+
+    @classmethod
+    def of(cls, parts: list[Array]) -> Rows:
+        """The concatenation of `parts`."""
+        shape, dtype = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype
+        return cls(shape, dtype, lambda: parts)
+
+    @property
+    def rows_per_chunk(self) -> int:
+        return max(1, CHUNK_BYTES // max(1, math.prod(self.shape[1:]) * self.dtype.itemsize))
+
+    def copy_into(self, parts: list[Array]) -> None:
+        """Fill `parts`, which together must have this very shape and dtype."""
+        target = Rows.of(parts)
+        if (self.shape, self.dtype.name) != (target.shape, target.dtype.name):
+            raise ValueError(
+                f"{self.dtype} {self.shape} where {target.dtype} {target.shape} belongs"
+            )
+        parts = [part for part in parts if len(part)]
+        for chunk in self.chunks():
+            while len(chunk):
+                size = min(len(chunk), len(parts[0]))
+                parts[0][:size] = chunk[:size]
+                chunk, parts[0] = chunk[size:], parts[0][size:]
+                parts = parts if len(parts[0]) else parts[1:]
+        if parts:
+            raise ValueError("rows are missing")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows.of, (list(self.chunks()) or [np.zeros(self.shape, self.dtype)],)
+
+
+def encode(name: str, value: Any, allow_pickle: bool) -> Any:
+    """Give what `json` can write. Whatever JSON lacks becomes `{"$tag": content}`."""
+    try:
+        return _encode(value)
+    except (TypeError, RecursionError):
+        if not allow_pickle:
+            remedy = "Pass allow_pickle=True to both `save` and `restore`."
+            raise invalid(name, "plain data", describe(value), remedy) from None
+    try:
+        return {"$pickle": _text(pickle.dumps(value))}
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise invalid(name, "an object that can be pickled", describe(value)) from error
+
+
+def _encode(value: Any) -> Any:
+    kind = type(value)
+    if kind in (NoneType, bool, int, float, str):
+        return value
+    if kind is list:
+        return [_encode(item) for item in value]
+    if kind is dict and all(type(key) is str and key[:1] != "$" for key in value):
+        return {key: _encode(item) for key, item in value.items()}
+    if kind in (tuple, set, dict):
+        items = [list(pair) for pair in value.items()] if kind is dict else list(value)
+        return {f"${kind.__name__}": _encode(items)}
+    if kind is bytes:
+        return {"$bytes": _text(value)}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        content = [value.dtype.str, list(value.shape), _text(np.asarray(value).tobytes())]
+        if value.dtype.itemsize and value.dtype.isbuiltin != 2:
+            return {"$array" if kind is np.ndarray else "$scalar": content}
+    if isinstance(value, type) and (
+        value in _PLAIN_KINDS.values() or attribute_names(value) is not None
+    ):
+        return {"$class": [value.__module__, value.__name__, list(attribute_names(value) or ())]}
+    raise TypeError(kind)
+
+
+def decode(pairs: dict[str, Any], allow_pickle: bool) -> Any:
+    """The `object_hook` for `json.loads` that undoes `encode`."""
+    tag = next(iter(pairs), "")
+    content: Any = pairs.get(tag)
+    if tag == "$pickle":
+        if not allow_pickle:
+            raise ValidationError(
+                "allow_pickle: this checkpoint holds pickled objects, which can run code."
+                " If you trust it, pass allow_pickle=True."
+            )
+        return pickle.loads(base64.b64decode(content))
+    if tag in ("$array", "$scalar"):
+        array = np.frombuffer(base64.b64decode(content[2]), content[0]).reshape(content[1]).copy()
+        return array if tag == "$array" else array[()]
+    return _DECODERS[tag](content) if tag[:1] == "$" else pairs
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _find_class(content: list[Any]) -> type[Any]:
+    """Find a container class among those defined already: a file never makes us import one."""
+    module, name, fields = content
+    if name in _PLAIN_KINDS and not fields:
+        return _PLAIN_KINDS[name]
+    found: list[type[Any]] = [
+        kind
+        for kind in _all_classes()
+        if kind.__name__ == name and attribute_names(kind) == tuple(fields)
+    ]
+    if not found:
+        remedy = "Define or import that class before `restore`."
+        raise invalid("checkpoint", f"a class {module}.{name} with fields {fields}", "none", remedy)
+    current = getattr(sys.modules.get(module), name, None)
+    return sorted(found, key=lambda kind: (kind is current, kind.__module__ == module))[-1]
+
+
+def _all_classes() -> Iterator[type[Any]]:
+    """Breadth first, so that siblings come in the order of their definition."""
+    kinds: list[type[Any]] = [object]
+    seen: set[int] = set()
+    for kind in kinds:
+        yield kind
+        kinds += [child for child in type.__subclasses__(kind) if id(child) not in seen]
+        seen.update(map(id, type.__subclasses__(kind)))
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "$tuple": tuple,
+    "$set": set,
+    "$dict": dict,
+    "$bytes": base64.b64decode,
+    "$class": _find_class,
+}

@@ -1,0 +1,57 @@
+"""Where columns live: in RAM, or in nameless temporary files."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rlparts.validation import Array, ValidationError, describe, invalid
+
+
+def check_scratch_dir(path: Any) -> str | None:
+    if path is not None and not (isinstance(path, str | os.PathLike) and os.path.isdir(path)):
+        raise invalid("scratch_dir", "a directory that exists", describe(path))
+    return None if path is None else os.path.abspath(path)
+
+
+@attrs.frozen
+class Memory:
+    """Allocates zeroed arrays, mapped from files in `scratch_dir` if there is one."""
+
+    scratch_dir: str | None
+
+    def zeros(self, *layouts: tuple[tuple[int, ...], Any]) -> list[Array]:
+        """Give one array for each `(shape, dtype)`, or refuse them all."""
+        nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts)
+        try:
+            # Ask for the sum first: the system would promise each array alone, then run out.
+            if self.scratch_dir is None:
+                np.empty(nbytes, np.uint8)
+            elif nbytes > shutil.disk_usage(self.scratch_dir).free:
+                raise OSError("too little free space")
+            return [self._zeros(shape, np.dtype(dtype)) for shape, dtype in layouts]
+        except (MemoryError, ValueError, OSError) as error:
+            place = (
+                "memory" if self.scratch_dir is None else f"disk in {self.scratch_dir} ({error})"
+            )
+            raise ValidationError(
+                f"capacity: needs {nbytes} bytes ({nbytes / 1e9:,.1f} GB) of {place}, which cannot"
+                " be allocated. Lower it, pin smaller dtypes, or pass a `scratch_dir` with room."
+            ) from error
+
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self.scratch_dir is None or dtype.hasobject or not nbytes:
+            return np.zeros(shape, dtype)
+        with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
+            file.truncate(nbytes)
+            if hasattr(os, "posix_fallocate"):  # A sparse file on a full disk is a bus error.
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))

@@ -1,0 +1,58 @@
+"""Which ids are stored, and in which slots. An id lives in slot `id % capacity`."""
+
+from typing import Any
+
+import attrs
+
+from rlparts.validation import Array, as_integers, extremes, require
+
+
+@attrs.define(eq=False)
+class Ring:
+    capacity: int
+    next_id: int = 0
+    floor: int = 0  # Ids below this were cleared.
+
+    @property
+    def count(self) -> int:
+        count = self.next_id - self.floor
+        return count if count < self.capacity else self.capacity
+
+    @property
+    def first_id(self) -> int:
+        return self.next_id - self.count
+
+    def slots(self, ids: Array) -> Array:
+        """The slots of stored ids. Older laps come out negative, which is cheaper than `%`."""
+        return ids - (self.next_id - self.next_id % self.capacity)
+
+    def spans(self, first_id: int, count: int) -> list[slice]:
+        """The slots of consecutive ids, as at most two slices."""
+        start = first_id % self.capacity
+        over = start + count - self.capacity
+        return (
+            [slice(start, self.capacity), slice(0, over)]
+            if over > 0
+            else [slice(start, start + count)]
+        )
+
+    def stored(self, column: Array) -> list[Array]:
+        """Views of a column's stored rows, oldest first."""
+        return [column[span] for span in self.spans(self.first_id, self.count)]
+
+    def put(self, column: Array, first_id: int, values: Array) -> None:
+        """Write consecutive ids. Of more than fit, the last stay."""
+        skip = max(0, len(values) - self.capacity)
+        for span in self.spans(first_id + skip, len(values) - skip):
+            column[span] = values[skip : (skip := skip + span.stop - span.start)]
+
+    def check_ids(self, ids: Any) -> tuple[Array, Array | None]:
+        """Refuse ids never issued. Also gives a mask of those still stored, unless all are."""
+        array = as_integers("ids", ids)
+        if len(array):
+            low, high = extremes(array)
+            if low < self.first_id or high >= self.next_id:
+                issued = (array >= 0) & (array < self.next_id)
+                require("ids", array, issued, f"ids that this buffer issued, below {self.next_id}")
+                return array, array >= self.first_id
+        return array, None

@@ -1,0 +1,239 @@
+"""A ring of transitions, as one preallocated column a field."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlparts.replay import fast_path
+from rlparts.replay.encoding import Rows
+from rlparts.replay.fast_path import Writers
+from rlparts.replay.fields import Field, Misfit, ObjectField, copy_of, count_rows, field_for
+from rlparts.replay.memory import Memory
+from rlparts.replay.priorities import Priorities
+from rlparts.replay.ring import Ring
+from rlparts.replay.spec import Spec, pin_of
+from rlparts.replay.structure import Node, container_kind, join, list_shape
+from rlparts.validation import Array, ValidationError, check_count, check_instance, invalid
+
+Leaves = dict[str, Any]  # A value for each field, by path.
+
+
+class Storage:
+    """Has no fields until the first transition. Not thread-safe: the buffer holds the lock.
+
+    Every change checks all of its input, then allocates whatever must widen, and only then
+    writes, so an error leaves no trace.
+    """
+
+    def __init__(self, capacity: int, spec: Spec, memory: Memory) -> None:
+        self.ring, self.spec, self.memory = Ring(capacity), spec, memory
+        self.root: Node | None = None
+        self.fields: dict[str, Field] = {}
+        self.priorities: Priorities | None = None
+        self.one, self.many = self._writers(batch=False), self._writers(batch=True)
+
+    @property
+    def nbytes(self) -> int:
+        nbytes = sum(field.column.nbytes for field in self.fields.values())
+        return nbytes + (self.priorities.nbytes if self.priorities else 0)
+
+    def rows(self, slots: Array) -> list[Any]:
+        """These slots as a list of transitions."""
+        columns = [field.split(field.take(slots)) for field in self.fields.values()]
+        return list(map(self._build, *columns)) if columns else []
+
+    def structure(self, value: Any, batch: bool, path: str = "") -> Node:
+        """Tell the containers of a transition, or of a batch, from its fields."""
+        return Node.of(value, lambda here, part: self._kind_of(here, part, batch), path)
+
+    def _kind_of(self, path: str, part: Any, batch: bool) -> type[Any] | None:
+        pin = pin_of(self.spec, path)
+        if pin is not None and pin.hasobject:
+            return None
+        if path and isinstance(part, list) and (self.root is None or path not in self.containers):
+            return None if batch or list_shape(path, part) else list
+        return container_kind(part)
+
+    def check_rows(self, transitions: Iterable[Any]) -> list[Array]:
+        """Turn transitions into the checked leaves of one batch; none if there are none."""
+        rows: list[list[Any]] = []
+        root = self.root
+        for transition in transitions:
+            try:
+                root = root or self.structure(transition, batch=False)
+                leaves = self.one.unpack(transition) if self.root else root.flatten(transition)
+                if not isinstance(transitions, list | tuple):  # A generator may reuse its arrays.
+                    leaves = [copy_of("transition", leaf) for leaf in leaves]
+            except ValidationError as error:
+                raise ValidationError(f"In row {len(rows)}, {error}") from None
+            rows.append(leaves)
+        if root is None or not rows:
+            return []
+        columns = dict(zip(root.field_paths(), zip(*rows, strict=True), strict=True))
+        return self._fit(root, columns, len(rows))
+
+    def write_batch(self, leaves: list[Array]) -> Array:
+        return self.many.write(leaves) if leaves else _no_ids(leaves)
+
+    def transpose(self, path: str, value: Any) -> Any:
+        """Turn a list of the containers at `path` into one container of lists."""
+        if not isinstance(value, list) or not value:
+            return value
+        node = self.structure(value[0], batch=False, path=path)
+        return fast_path.builder(node)(*map(list, zip(*map(node.flatten, value), strict=True)))
+
+    def split(self, columns: Any) -> list[Any]:
+        """Turn a batch into transitions. It need not have the structure of the stored ones."""
+        root = self.structure(columns, batch=True)
+        leaves = dict(zip(root.field_paths(), root.flatten(columns), strict=True))
+        _count_rows(leaves)
+        return list(map(fast_path.builder(root), *leaves.values()))
+
+    def update(self, ids: Array, stored: Array | None, values: Mapping[Any, Any]) -> list[str]:
+        """Overwrite fields of those `ids` that the mask `stored` selects. Gives their paths."""
+        if self.root is None:
+            return []
+        nodes = {node.path: node for node in self.root.walk()}
+        leaves = dict(_named_leaves(nodes, "", check_instance("values", values, Mapping)))
+        fitted = self._fit(self.root, leaves, len(ids))
+        # Of repeated ids the last wins, which NumPy's assignment does not promise.
+        keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+        keep = keep if stored is None else keep[stored[keep]]
+        fields, slots = [self.fields[path] for path in leaves], self.ring.slots(ids[keep])
+        encoded = [field.encode(value[keep]) for field, value in zip(fields, fitted, strict=True)]
+        for field, value in zip(fields, encoded, strict=True):
+            field.column[slots] = value
+        return list(leaves)
+
+    def clear(self) -> None:
+        self.ring.floor = self.ring.next_id
+        if self.priorities:
+            self.priorities.clear()
+        for field in self.fields.values():
+            if field.dtype.hasobject:
+                field.column.fill(None)
+
+    def _fit(self, root: Node, leaves: Leaves, rows: int | None) -> list[Any]:
+        if self.fields:
+            with contextlib.suppress(Misfit):
+                return [self.fields[path].fit(value, rows) for path, value in leaves.items()]
+        self._adapt(root, leaves, rows)
+        return self._fit(root, leaves, rows)
+
+    def _adapt(self, root: Node, leaves: Leaves, rows: int | None) -> None:
+        """Create or widen the fields so that these leaves fit."""
+        fields = dict(self.fields) or self._design(
+            root, {path: value if rows is None else value[0] for path, value in leaves.items()}
+        )
+        for path, value in leaves.items():
+            stored = self.ring.stored(fields[path].column) if self.fields else []
+            fields[path] = fields[path].adapted(value, rows, stored)
+        self._install(root, fields)
+
+    def _design(self, root: Node, first: Leaves) -> dict[str, Field]:
+        """Choose the fields, from the first transition's values."""
+        unknown = self.spec.keys() - {node.path for node in root.walk()}
+        if unknown:
+            raise invalid("spec", f"paths among {list(first)}", repr(min(unknown)))
+        return {path: field_for(path, v, pin_of(self.spec, path)) for path, v in first.items()}
+
+    def _install(self, root: Node, fields: dict[str, Field]) -> None:
+        """Give each field a column that holds the stored rows, and write the fast paths."""
+        new = []
+        for path, field in fields.items():
+            if path in self.fields and self.fields[path].dtype == field.dtype:
+                field.column = self.fields[path].column
+            else:
+                new.append(field)
+        columns = self.memory.zeros(*(field.layout(self.ring.capacity) for field in new))
+        for field, column in zip(new, columns, strict=True):
+            field.column = column
+            if self.fields:
+                for span in self.ring.spans(self.ring.first_id, self.ring.count):
+                    column[span] = self.fields[field.path].column[span]
+        self.root, self.fields = root, fields
+        self.containers = {node.path for node in root.walk() if node.kind}
+        self.read, self._build = fast_path.reader(root, fields), fast_path.builder(root)
+        self.one, self.many = self._writers(batch=False), self._writers(batch=True)
+
+    def _writers(self, batch: bool) -> Writers:
+        owner = weakref.proxy(self)  # A cycle would keep gigabytes until the next collection.
+
+        def adapt(value: Any) -> Writers:
+            return owner._writers_that_fit(value, batch)  # type: ignore[no-any-return]
+
+        if self.root is None:
+            return Writers(list, lambda x: adapt(x).check(x), _no_ids, lambda x: adapt(x).append(x))
+        return fast_path.writers(self.root, self.fields, self.ring, adapt, batch=batch)
+
+    def _writers_that_fit(self, value: Any, batch: bool) -> Writers:
+        root = self.root or self.structure(value, batch)
+        leaves = dict(zip(root.field_paths(), root.flatten(value, batch), strict=True))
+        rows = _count_rows(leaves) if batch else None
+        if rows == 0:  # An empty batch says nothing about the fields.
+            return Writers(list, lambda x: [], _no_ids, _no_ids)
+        self._adapt(root, leaves, rows)
+        return self.many if batch else self.one
+
+    def to_state(self) -> dict[str, Any]:
+        return {
+            "next_id": self.ring.next_id,
+            "count": self.ring.count,
+            "structure": self.root and self.root.to_state(),
+            "fields": {
+                path: {
+                    "shape": list(field.shape),
+                    "dtype": field.dtype.name,
+                    "python": field.python,
+                }
+                for path, field in self.fields.items()
+            },
+            "priorities": self.priorities and self.priorities.to_state(),
+            "data": {path: Rows.of(self.ring.stored(f.column)) for path, f in self.fields.items()},
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Fill a new storage from `to_state`."""
+        self.ring.next_id = check_count("next_id", state["next_id"], 0)
+        count = check_count("count", state["count"], 0, self.ring.next_id)
+        self.ring.floor = self.ring.next_id - count
+        if state["fields"]:
+            root, fields = Node.from_state(state["structure"]), {}
+            for path in root.field_paths():
+                saved = state["fields"][path]
+                dtype, pinned = np.dtype(saved["dtype"]), pin_of(self.spec, path) is not None
+                kind = ObjectField if dtype.hasobject else Field
+                fields[path] = kind(path, tuple(saved["shape"]), dtype, pinned, saved["python"])
+            self._install(root, fields)
+            for path, field in self.fields.items():
+                state["data"][path].copy_into(self.ring.stored(field.column))
+        if self.priorities:
+            self.priorities.load(state["priorities"])
+
+
+def _count_rows(leaves: Leaves) -> int:
+    (leader, rows), *others = ((path, count_rows(path, value)) for path, value in leaves.items())
+    for path, count in others:
+        if count != rows:
+            raise invalid(path, f"{rows} rows, as in {leader}", str(count))
+    return rows
+
+
+def _no_ids(values: Any) -> Array:
+    return np.zeros(0, np.int64)
+
+
+def _named_leaves(nodes: Mapping[str, Node], path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Resolve `{"extras": {"value": v}}` and `{"extras.value": v}` alike."""
+    if isinstance(value, Mapping) and (not path or nodes[path].children):
+        for key, part in value.items():
+            if (child := join(path, key)) not in nodes or (child == path and nodes[path].kind):
+                raise invalid("values", f"paths among {nodes[''].field_paths()}", repr(child))
+            yield from _named_leaves(nodes, child, part)
+    else:
+        yield from zip(nodes[path].field_paths(), nodes[path].flatten(value, True), strict=True)

@@ -1,0 +1,177 @@
+"""The containers of a transition: how to take one apart into fields, and put one together."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from types import NoneType
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rlparts.validation import MAX_DEPTH, describe, invalid
+
+MAX_NODES = 4096
+PIN_OBJECT = "If this field is ragged, sometimes None or not numbers, pin it to object in `spec`."
+
+
+@attrs.frozen(eq=False)
+class Node:
+    """A container of class `kind`, or a field if `kind` is None. The root's path is empty."""
+
+    path: str
+    kind: type[Any] | None = None
+    keys: tuple[Any, ...] = ()
+    children: tuple[Node, ...] = ()
+
+    @classmethod
+    def of(cls, value: Any, kind_of: Callable[[str, Any], type[Any] | None], path: str) -> Node:
+        """Read the structure of `value`. `kind_of(path, part)` tells containers from fields."""
+        paths: set[str] = set()
+
+        def visit(path: str, part: Any, depth: int) -> Node:
+            _check_depth(path, depth)
+            if path in paths:
+                raise invalid(name_of(path), "one field at this path", "two", "Rename a key.")
+            paths.add(path)
+            if len(paths) > MAX_NODES:
+                expected = f"at most {MAX_NODES} fields and containers"
+                raise invalid("transition", expected, "more", "Hold many numbers in an array.")
+            kind = kind_of(path, part)
+            if kind is None:
+                return Node(path)
+            keys = keys_of(part)
+            children = zip(keys, _values_of(part, keys), strict=True)
+            nodes = [visit(join(path, key), child, depth + 1) for key, child in children]
+            return Node(path, kind, keys, tuple(nodes))
+
+        root = visit(path, value, 0)
+        if not path and not root.field_paths():
+            raise invalid("transition", "at least one field", describe(value))
+        return root
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def field_paths(self) -> list[str]:
+        return [node.path for node in self.walk() if node.kind is None]
+
+    def unpack(self, value: Any, batch: bool) -> list[Any]:
+        """Give the values in this container, if `value` is of its kind and has its keys."""
+        assert self.kind is not None
+        kind = NoneType if value is None else container_kind(value)
+        if kind is None or _family(kind, batch) != _family(self.kind, batch):
+            expected = "None" if self.kind is NoneType else f"a {self.kind.__name__}"
+            raise invalid(name_of(self.path), f"{expected}, as before", describe(value), PIN_OBJECT)
+        keys = keys_of(value)
+        if keys != self.keys and (odd := set(keys) ^ set(self.keys)):
+            key = min(odd, key=str)
+            fault = ("this field", "none") if key in self.keys else ("no such field", "one")
+            remedy = "No field can be missing or extra, unless `spec` pins its container to object."
+            raise invalid(join(self.path, key), *fault, remedy)
+        return _values_of(value, self.keys)
+
+    def flatten(self, value: Any, batch: bool = False) -> list[Any]:
+        """Give the value of each field under this node, in order."""
+        if self.kind is None:
+            return [value]
+        pairs = zip(self.children, self.unpack(value, batch), strict=True)
+        return [leaf for child, part in pairs for leaf in child.flatten(part, batch)]
+
+    def to_state(self) -> Any:
+        children = [child.to_state() for child in self.children]
+        return self.kind and {"kind": self.kind, "keys": list(self.keys), "children": children}
+
+    @classmethod
+    def from_state(cls, state: Any, path: str = "") -> Node:
+        if state is None:
+            return Node(path)
+        pairs = zip(state["keys"], state["children"], strict=True)
+        children = tuple(cls.from_state(child, join(path, key)) for key, child in pairs)
+        return Node(path, state["kind"], tuple(state["keys"]), children)
+
+
+def join(path: str, key: Any) -> str:
+    """Extend a dotted path by a key, a position, or a tuple of them."""
+    tail = ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+    return f"{path}.{tail}" if path else tail
+
+
+def name_of(path: str) -> str:
+    return path or "transition"
+
+
+def attribute_names(kind: type[Any]) -> tuple[str, ...] | None:
+    """The fields of a named tuple, dataclass or attrs class; None for any other class."""
+    if issubclass(kind, tuple):
+        return getattr(kind, "_fields", None)
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else None
+
+
+def container_kind(value: Any) -> type[Any] | None:
+    """The class that `value` is rebuilt as, if it is a container."""
+    if isinstance(value, Mapping):
+        return OrderedDict if isinstance(value, OrderedDict) else dict
+    if attribute_names(type(value)) is not None:
+        return type(value)
+    return next((kind for kind in (list, tuple) if isinstance(value, kind)), None)
+
+
+def list_shape(path: str, value: Any, depth: int = 0) -> tuple[int, ...] | None:
+    """The shape of a number or of a regular list of numbers; None for anything else."""
+    if not isinstance(value, list):
+        return () if isinstance(value, int | float | np.integer | np.floating | np.bool_) else None
+    _check_depth(path, depth)
+    shapes = {list_shape(path, item, depth + 1) for item in value} or {()}
+    inner = shapes.pop()
+    return None if shapes or inner is None else (len(value), *inner)
+
+
+def keys_of(container: Any) -> tuple[Any, ...]:
+    if container is None or isinstance(container, Mapping):
+        return tuple(container or ())
+    names = attribute_names(type(container))
+    return tuple(range(len(container))) if names is None else names
+
+
+def pack(kind: type[Any], keys: tuple[Any, ...], values: list[Any]) -> Any:
+    """Build a container without its `__init__`, whose converters and checks are not for batches."""
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, values)
+    if issubclass(kind, dict):
+        return kind(zip(keys, values, strict=True))
+    if kind is NoneType:
+        return None
+    if issubclass(kind, list):
+        return values
+    instance = object.__new__(kind)
+    for key, value in zip(keys, values, strict=True):
+        object.__setattr__(instance, key, value)
+    return instance
+
+
+def _values_of(container: Any, keys: tuple[Any, ...]) -> list[Any]:
+    if isinstance(container, Mapping):
+        return [container[key] for key in keys]
+    if isinstance(container, list | tuple):
+        return list(container)
+    return [getattr(container, key) for key in keys]
+
+
+def _family(kind: type[Any], batch: bool) -> object:
+    """Kinds that stand in for each other. A class goes by name, as notebooks redefine them."""
+    if kind in (list, tuple):
+        return list if batch else kind
+    return dict if issubclass(kind, dict) else (kind.__name__, attribute_names(kind))
+
+
+def _check_depth(path: str, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        expected = f"nesting to a depth of at most {MAX_DEPTH}"
+        raise invalid(name_of(path.partition(".")[0]), expected, "deeper nesting, or a cycle")
