@@ -1,0 +1,1 @@
+"""`EpisodeBuffer` and its parts: links, frames, views and hindsight."""

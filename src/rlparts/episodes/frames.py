@@ -1,0 +1,152 @@
+"""Frame sharing: a stack of frames is stored as references, and a frame that repeats only once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rlparts.episodes.frame_pool import FramePool, PackedFramePool
+from rlparts.replay.fields import Field
+from rlparts.replay.memory import Memory
+from rlparts.replay.ring import Ring
+from rlparts.replay.structure import join
+from rlparts.validation import (
+    Array,
+    check_count,
+    check_flag,
+    checked,
+    describe,
+    import_extra,
+    invalid,
+)
+
+# A stack's bytes, frame after frame, and the reference of each frame.
+Stack = tuple[bytes, list[int]]
+NO_STACK: Stack = (b"", [])
+_SWEEPS_A_LAP = 64  # So dead frames take at most a 64th of the pool.
+
+
+@attrs.frozen
+class Frames:
+    """Says that the observation, or its field `key`, is `stack` frames along `axis`."""
+
+    stack: int = attrs.field(**checked(check_count, "stack"))
+    axis: int = attrs.field(default=0, **checked(check_count, "axis", -64, 63))
+    key: Any = None
+    compress: bool = attrs.field(default=False, **checked(check_flag, "compress"))
+
+    def __attrs_post_init__(self) -> None:
+        if self.compress:
+            import_extra("zstandard", "compress")
+
+    def path_in(self, observation: str) -> str:
+        return observation if self.key is None else join(observation, self.key)
+
+
+class FrameStore:
+    """Turns the stacks of `obs` and `next_obs` into references, and back."""
+
+    def __init__(self, frames: Frames, field: Field, ring: Ring, memory: Memory) -> None:
+        shape, axis = field.shape, frames.axis
+        if not -len(shape) <= axis < len(shape) or shape[axis] % frames.stack or 0 in shape:
+            expected = f"{frames.stack} frames along axis {axis}, as `frames` says"
+            raise invalid(field.path, expected, f"shape {shape}")
+        self.stack, self._shape, self._dtype = frames.stack, shape, field.dtype
+        self._outer = math.prod(shape[: axis % len(shape)])  # What lies before the stack's axis.
+        self._frame_bytes = math.prod(shape) * field.dtype.itemsize // frames.stack
+        # One frame a step, and room for the first frames of all but the shortest episodes.
+        expected_frames = ring.capacity + ring.capacity // 4 + 2 * frames.stack
+        kind = PackedFramePool if frames.compress else FramePool
+        self.pool = kind(self._frame_bytes, expected_frames, memory)
+        self.columns: list[Array] = []  # Of `obs` and of `next_obs`.
+        self._ring, self._unswept = ring, 0
+        self._newest: dict[int, tuple[int, Stack]] = {}  # By stream: an id and its `next_obs`.
+
+    def share(
+        self, obs: Array, next_obs: Array, stream: int, previous: int, id_: int
+    ) -> tuple[list[int], list[int]]:
+        """Store a step's stacks. `obs` gets the references of step `previous` if it repeats it."""
+        known, before = self._newest.get(stream, (None, NO_STACK))
+        if known != previous:
+            before = NO_STACK
+            if previous >= self._ring.first_id:
+                references = self.columns[1][previous % self._ring.capacity]
+                before = self._to_bytes(self.read(references, False)), references.tolist()
+        first = self.add(obs, before)
+        second = self.add(next_obs, first)
+        self._newest[stream] = id_, second
+        return first[1], second[1]
+
+    def prepare(self, steps: int) -> None:
+        """Call before each write, while the columns hold every reference that is in use."""
+        if self._unswept > self._ring.capacity // _SWEEPS_A_LAP + 8:
+            self.pool.sweep(self.references())
+            self.forget()
+            self._unswept = 0
+        self._unswept += steps
+
+    def forget(self) -> None:
+        """Drop the copies of the streams' newest stacks."""
+        self._newest.clear()
+
+    def references(self) -> list[Array]:
+        return [part for column in self.columns for part in self._ring.stored(column)]
+
+    def _to_bytes(self, stack: Array) -> bytes:
+        if self._outer > 1:
+            stack = stack.reshape(self._outer, self.stack, -1).swapaxes(0, 1)
+        return stack.tobytes()
+
+    def add(self, stack: Array, before: Stack) -> Stack:
+        """Store the frames of `stack` that neither `before` nor `stack` itself already has."""
+        data, size = self._to_bytes(stack), self._frame_bytes
+        if data == before[0]:
+            return before
+        if before[0] and data.startswith(memoryview(before[0])[size:]):
+            return data, [*before[1][1:], self.pool.add(data[-size:])]
+        known = dict(zip(self._split(before[0]), before[1], strict=True))
+        frames = self._split(data)
+        for frame in frames:
+            if frame not in known:
+                known[frame] = self.pool.add(frame)
+        return data, [known[frame] for frame in frames]
+
+    def read(self, references: Array, more_follow: bool) -> Array:
+        """Turn `[..., stack]` references into `[..., *shape]` stacks."""
+        frames = self.pool.read(references, more_follow).view(self._dtype)
+        if self._outer > 1 and frames.size:
+            frames = frames.reshape(references.size // self.stack, self.stack, self._outer, -1)
+            frames = np.stack(list(frames.swapaxes(0, 1)), axis=2)
+        return frames.reshape(references.shape[:-1] + self._shape)
+
+    def _split(self, data: bytes) -> list[bytes]:
+        return [data[at : at + self._frame_bytes] for at in range(0, len(data), self._frame_bytes)]
+
+
+@attrs.define(eq=False)
+class FrameField(Field):
+    """A field whose column holds references into `store`."""
+
+    store: FrameStore
+
+    def layout(self, capacity: int) -> tuple[tuple[int, ...], Any]:
+        return (capacity, self.store.stack), np.int64
+
+    def adapted(self, value: Any, rows: int | None, stored: Iterable[Array]) -> Field:
+        field = super().adapted(value, rows, [])
+        if field.dtype != self.dtype:
+            remedy = "Shared frames cannot widen, so pin their dtype in `spec`."
+            raise invalid(self.path, f"values that {self.dtype} holds", describe(value), remedy)
+        return field
+
+    def encode(self, values: Array) -> Array:
+        references = [self.store.add(stack, NO_STACK)[1] for stack in values]
+        return np.array(references, np.int64).reshape(len(values), self.store.stack)
+
+    def take(self, slots: Array, axis: int = 0) -> Array:
+        # `next_obs` is always read straight after `obs`, and shares most of its frames.
+        return self.store.read(self.column.take(slots, 0), self.path.startswith("obs"))

@@ -1,0 +1,175 @@
+"""A storage of `Step`s that links each one to the next, and can share their frames."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Mapping
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from rlparts.episodes.episode_index import EpisodeIndex
+from rlparts.episodes.frames import FrameField, Frames, FrameStore
+from rlparts.episodes.links import NO_STEP, Links
+from rlparts.episodes.step import ACHIEVED, DESIRED, FLAGS, check_fields, step_spec
+from rlparts.replay import fast_path
+from rlparts.replay.fields import Field
+from rlparts.replay.memory import Memory
+from rlparts.replay.spec import Spec
+from rlparts.replay.storage import Leaves, Storage
+from rlparts.replay.structure import Node
+from rlparts.validation import Array
+
+
+class StepStorage(Storage):
+    """With `goals`, observations must have the fields that hindsight needs."""
+
+    def __init__(
+        self, capacity: int, spec: Spec, memory: Memory, frames: Frames | None, goals: bool
+    ) -> None:
+        super().__init__(capacity, step_spec(spec), memory)
+        self.links = Links(self.ring, memory)
+        self.episodes = EpisodeIndex(self.links)
+        self._frames, self._goals = frames, goals
+        self._stack_paths = [frames.path_in("obs"), frames.path_in("next_obs")] if frames else []
+        self._store: FrameStore | None = None
+
+    @property
+    def nbytes(self) -> int:
+        frames = self._store.pool.nbytes if self._store else 0
+        return super().nbytes + self.links.gaps.nbytes + frames
+
+    def add(self, step: Any, stream: int) -> int:
+        leaves = self.one.check(step)
+        links, id_, capacity = self.links, self.ring.next_id, self.ring.capacity
+        if stream >= len(links.heads):
+            links.make_room(stream)
+        previous, slot = links.heads.item(stream), id_ % capacity
+        if store := self._store:
+            store.prepare(1)
+            i, j = self._stacks
+            leaves[i], leaves[j] = store.share(leaves[i], leaves[j], stream, previous, id_)
+        links.gaps[slot] = 0
+        self.one.write(leaves)
+        if previous > id_ - capacity:
+            before = previous % capacity
+            for obs, next_obs, by_bytes in self._twins:
+                if by_bytes and next_obs[before].tobytes().startswith(obs[slot].data):
+                    continue
+                if not _same_rows(obs[slot : slot + 1], next_obs[before : before + 1]):
+                    break
+            else:
+                links.gaps[before] = id_ - previous
+        links.heads[stream] = NO_STEP if leaves[self._flags] or leaves[self._flags + 1] else id_
+        return id_
+
+    def add_batch(self, leaves: list[Array], streams: Array | None) -> Array:
+        """Write checked leaves. Row i goes on stream i, if `streams` is None."""
+        ring, links, rows = self.ring, self.links, len(leaves[0]) if leaves else 0
+        ids = np.arange(ring.next_id, ring.next_id + rows, dtype=np.int64)
+        if not rows:
+            return ids
+        ended = np.logical_or(leaves[self._flags], leaves[self._flags + 1])
+        previous, changed, heads = links.plan(streams, ids, ended)
+        if store := self._store:
+            store.prepare(rows)
+            (i, j), names = self._stacks, range(rows) if streams is None else streams.tolist()
+            shared = map(store.share, leaves[i], leaves[j], names, previous.tolist(), ids.tolist())
+            leaves[i], leaves[j] = np.array(list(shared)).swapaxes(0, 1)
+        for span in ring.spans(ring.next_id, min(rows, ring.capacity)):
+            links.gaps[span] = 0
+        self.many.write(leaves)
+        (joined,) = (previous >= ring.first_id).nonzero()
+        before, after = ring.slots(previous.take(joined)), ring.slots(ids.take(joined))
+        gaps = after - before
+        for obs, next_obs, _ in self._twins:
+            if (same := _same_rows(obs.take(after, 0), next_obs.take(before, 0))) is not True:
+                gaps *= same
+        links.gaps[before] = gaps
+        links.heads[changed] = heads
+        return ids
+
+    def update(self, ids: Array, stored: Array | None, values: Mapping[Any, Any]) -> list[str]:
+        if self._store:
+            self._store.prepare(len(ids))
+            self._store.forget()
+        paths = super().update(ids, stored, values)
+        if not set(FLAGS).isdisjoint(paths):
+            ids = ids if stored is None else ids[stored]
+            flags = [self.fields[flag].take(self.ring.slots(ids)) for flag in FLAGS]
+            self.links.cut(ids[np.logical_or(*flags)])
+            self.episodes = EpisodeIndex(self.links)
+        return paths
+
+    def clear(self) -> None:
+        super().clear()
+        self.links.heads.fill(NO_STEP)
+        if self._store:
+            self._store.pool.sweep([])
+
+    def _kind_of(self, path: str, part: Any, batch: bool) -> type[Any] | None:
+        if path == "extras" and part is None and path not in self.spec:
+            return NoneType  # Not a field: it costs nothing, and is None in a batch too.
+        return super()._kind_of(path, part, batch)
+
+    def _design(self, root: Node, first: Leaves) -> dict[str, Field]:
+        fields = super()._design(root, first)
+        check_fields(fields, self._stack_paths + [ACHIEVED, DESIRED] * self._goals)
+        if self._frames:  # The two stacks share frames, and so a dtype.
+            obs, next_obs = (fields[path] for path in self._stack_paths)
+            obs.dtype = next_obs.dtype = np.promote_types(obs.dtype, next_obs.dtype)
+        return fields
+
+    def _install(self, root: Node, fields: dict[str, Field]) -> None:
+        store = self._store
+        if self._frames and not store:
+            store = FrameStore(self._frames, fields[self._stack_paths[0]], self.ring, self.memory)
+            for f in [fields[path] for path in self._stack_paths]:
+                fields[f.path] = FrameField(f.path, f.shape, f.dtype, f.pinned, f.python, store)
+        super()._install(root, fields)
+        if store:
+            self._store, store.columns = store, [fields[path].column for path in self._stack_paths]
+        self._stacks = [list(fields).index(path) for path in self._stack_paths]
+        self._flags = list(fields).index("terminated")
+        self.nodes = dict(zip(root.keys, root.children, strict=True))
+        self.readers = {name: fast_path.reader(node, fields) for name, node in self.nodes.items()}
+        self.builders = {name: fast_path.builder(node) for name, node in self.nodes.items()}
+        # With frames, these are references, which are equal exactly where the stacks are.
+        pairs = [
+            (fields[p].column, fields[f"next_{p}"].column) for p in root.children[0].field_paths()
+        ]
+        self._twins = [(a, b, a.dtype == b.dtype and not a.dtype.hasobject) for a, b in pairs]
+
+    def to_state(self) -> dict[str, Any]:
+        frames = self._store and self._store.pool.to_state(self._store.references())
+        return super().to_state() | {"links": self.links.to_state(), "frames": frames}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        super().load(state)
+        self.links.load(state["links"])
+        if self._store:
+            self._store.pool.load(state["frames"])
+
+
+def _same_rows(a: Array, b: Array) -> Any:
+    """Which rows are equal, or True if all are. Numbers go by their bits, so NaN equals NaN."""
+    if a.dtype.hasobject:
+        return np.fromiter(map(_same_object, a, b), bool)
+    if a.dtype != b.dtype:
+        a, b = (part.astype(np.promote_types(a.dtype, b.dtype)) for part in (a, b))
+    if a.tobytes() == b.tobytes():
+        return True
+    row = f"V{a.nbytes // len(a)}"
+    return a.reshape(-1).view(row) == b.reshape(-1).view(row)
+
+
+def _same_object(a: Any, b: Any) -> bool:
+    """`==` alone fails on arrays, on NaN, and on copies of objects that do not define it."""
+    with contextlib.suppress(ValueError, RuntimeError):
+        if (a == b) is True:
+            return True
+    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+        return pickle.dumps(a) == pickle.dumps(b)
+    return False
