@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.root.legal import LARGE, LegalActions, check_visits, extreme, sum_actions
+from rlparts.root.legal import LARGE, MAX_VISITS, LegalActions, check_visits, extreme, sum_actions
 from rlparts.validation import (
     Array,
     as_array,
@@ -159,7 +159,8 @@ class GumbelRoot:
         visited = (visits > 0) & (self._scores > -math.inf)
         q_values = np.where(visited, all_q.take(self._index).astype(np.float64), 0)
         strays = np.count_nonzero(all_visits != 0) - np.count_nonzero(visited)
-        if strays or extreme(np.maximum(abs(q_values), visits)) > LARGE:
+        too_large = extreme(visits) > MAX_VISITS or extreme(abs(q_values)) > LARGE
+        if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
             self._refuse(as_floats("visits", all_visits), as_floats("q_values", all_q))
 
         # An unvisited action is given a mix of the root's value and the visited ones' mean Q.
@@ -178,5 +179,6 @@ class GumbelRoot:
         allowed = np.zeros(visits.shape, bool)
         allowed.put(self._index, self._scores > -math.inf)
         unvisited = check_visits(visits) == 0
+        require("visits", visits, visits % 1 == 0, "whole numbers")
         require("visits", visits, unvisited | allowed, "0 outside the candidates", _RESTART)
         require("q_values", q_values, unvisited | (abs(q_values) <= LARGE), _BOUNDED)

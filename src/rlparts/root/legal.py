@@ -15,13 +15,14 @@ import numpy as np
 from rlparts.validation import Array, as_array, as_mask, check_shape, invalid, require
 
 SMALL, LARGE = 1e-100, 1e100  # Between these, no sum, square or ratio leaves float64's range.
+MAX_VISITS = 1e12  # Their sum must fit an int64.
 _FLOAT, _BITS = np.dtype(np.float64), np.dtype(np.uint64)
 _ONE_START = np.zeros(1, np.intp)
 _sum_from = np.add.reduceat
 
 
 def extreme(values: Array) -> float:
-    """Give the largest of float64 `values`, or infinity if one is NaN or has a minus sign."""
+    """Give the largest of 8-byte `values`, or infinity if one is NaN or has a minus sign."""
     # Read as unsigned integers, those sort above all other floats, so one pass finds them too.
     value: float = values.item(values.view(_BITS).argmax()) if values.size else 1.0
     return value if value > 0 or (value == 0 and math.copysign(1, value) > 0) else math.inf
@@ -42,8 +43,8 @@ def sum_actions(values: Array) -> Any:
     return np.einsum("...a->...", values)[..., None]
 
 
-def check_visits(visits: Array, most: float = LARGE) -> Array:
-    """Accept float64 visit counts. They may be fractional, as weighted visits are."""
+def check_visits(visits: Array, most: float = MAX_VISITS) -> Array:
+    """Accept int64 or float64 visit counts. They may be fractional, as weighted visits are."""
     if extreme(visits) > most:
         require("visits", visits, (visits >= 0) & (visits <= most), f"counts from 0 to {most:.3g}")
     return visits
@@ -174,12 +175,13 @@ class LegalActions:
 
     def softmax(self, name: str, logits: Array, temperature: float = 1.0) -> Array:
         """Turn `[L]` logits into probabilities, in place. Temperature 0 shares among the top."""
-        if temperature > 1:  # Dividing first keeps a huge gap finite; dividing last, a huge logit.
-            logits /= temperature
+        if temperature > 1:  # Halved, even the widest gap is finite, and can be divided.
+            logits /= 2
+            temperature /= 2
         self.center(name, logits)
         if not temperature:
             logits[logits < 0] = -math.inf
-        elif temperature < 1:
+        elif temperature != 1:
             with np.errstate(over="ignore"):
                 logits /= temperature
         return self.normalize(name, np.exp(logits, out=logits))

@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from rlparts.root.legal import LARGE, LegalActions, as_roots, check_visits, extreme, sum_actions
+from rlparts.root.legal import (
+    LARGE,
+    MAX_VISITS,
+    LegalActions,
+    as_roots,
+    check_visits,
+    extreme,
+    sum_actions,
+)
 from rlparts.validation import Array, as_floats, check_number, check_shape, require
 
 _MAX_PRIOR = 1.001  # Allows for rounding.
@@ -22,11 +30,14 @@ def forced_playouts(visits: Any, priors: Any, *, k: float = 2) -> Array:
     That is `sqrt(k * prior * total visits)`, and 0 for an unvisited action: `[A]` or `[B, A]`.
     """
     k = check_number("k", k, 0, LARGE)
-    owed = check_visits(as_roots("visits", visits).astype(np.float64, order="C"))
-    priors = check_shape("priors", as_floats("priors", priors), owed.shape)
+    visits = as_roots("visits", visits)
+    visits = check_visits(visits if visits.dtype == np.int64 else as_floats("visits", visits))
+    priors = check_shape(
+        "priors", as_floats("priors", priors), visits.shape, "It must match visits."
+    )
     if extreme(priors) > _MAX_PRIOR:
-        priors = _check_priors(priors, owed)
-    np.multiply(owed > 0, k * sum_actions(owed), out=owed)
+        priors = _check_priors(priors, visits)
+    owed: Array = np.multiply(visits > 0, k * sum_actions(visits), order="C")
     owed *= priors
     return np.sqrt(owed, out=owed)
 
@@ -41,7 +52,7 @@ def prune_visits(visits: Any, priors: Any, q_values: Any, *, c_puct: float) -> A
     visits = as_roots("visits", visits)
     visited = LegalActions(visits != 0, "visits", "visited")
     counts, bonus = visited.gather("visits", visits), visited.gather("priors", priors)
-    if extreme(counts) > LARGE or extreme(bonus) > _MAX_PRIOR:
+    if extreme(counts) > MAX_VISITS or extreme(bonus) > _MAX_PRIOR:
         _check_priors(visited.scatter(bonus), check_visits(visited.scatter(counts)))
     q_values = visited.gather("q_values", q_values)
     visited.require("q_values", q_values, np.isfinite(q_values), "finite numbers")
