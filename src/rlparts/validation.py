@@ -38,7 +38,7 @@ def invalid(name: str, expected: str, got: str, remedy: str = "") -> ValidationE
 
 def describe(value: Any) -> str:
     """Show a value briefly, with its type."""
-    if getattr(value, "ndim", 0):
+    if getattr(value, "ndim", 0) and not isinstance(value, type):
         return f"an array of shape {tuple(value.shape)}"
     return "None" if value is None else f"{reprlib.repr(value)} ({type(value).__name__})"
 
@@ -136,7 +136,7 @@ def as_array(name: str, value: Any, remedy: str = "") -> Array:
     if type(value) is np.ndarray and value.dtype in REAL_DTYPES:
         return value
     try:
-        array = _to_numpy(value, 0)
+        array = _to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise invalid(name, "real numbers in a regular array", describe(value), remedy) from error
     if isinstance(value, list | tuple) and array.dtype.kind == "f" and array.size:
@@ -144,8 +144,8 @@ def as_array(name: str, value: Any, remedy: str = "") -> Array:
     return array
 
 
-def _to_numpy(value: Any, depth: int) -> Array:
-    first = value
+def _to_numpy(value: Any) -> Array:
+    first, depth = value, 0
     while isinstance(first, list | tuple) and first:  # NumPy can hang on a list that holds itself.
         first, depth = first[0], depth + 1
         if depth > MAX_DEPTH:
@@ -155,11 +155,12 @@ def _to_numpy(value: Any, depth: int) -> Array:
             value = value.numpy(force=True)
         except TypeError:  # NumPy has no bfloat16, and float32 holds every one of them.
             value = value.float().numpy(force=True)
-    elif hasattr(first, "detach"):
-        value = [_to_numpy(item, 0) for item in value]
     elif hasattr(value, "mask") and np.ma.is_masked(value):
         raise ValueError("masked entries have no value")
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError):  # A list with such tensors in it.
+        array = np.asarray([_to_numpy(item) for item in value])
     if array.dtype == object and isinstance(value, np.ndarray):
         array = np.asarray(value.tolist())
     if array.dtype.isbuiltin == 2:  # JAX's bfloat16 and its like.

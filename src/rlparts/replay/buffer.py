@@ -20,7 +20,7 @@ from rlparts.replay.samplers import (
     Sampler,
     Uniform,
     check_draw,
-    seeded,
+    generator_for,
 )
 from rlparts.replay.spec import Spec, check_spec
 from rlparts.replay.storage import Storage
@@ -184,10 +184,8 @@ class ReplayBuffer(Subclassable):
             batch_size = check_count("batch_size", batch_size)
         with self._lock:
             storage, sampler, rng = self._storage, self.sampler, self.rng
-            if isinstance(seed, np.random.Generator):
-                rng = seed
-            elif seed is not None:
-                rng = seeded(sampler, check_count("seed", seed, 0, 2**32 - 1))
+            if seed is not None:
+                rng = generator_for(sampler, seed)
             count = storage.ring.count
             if not count:
                 raise invalid(
@@ -198,8 +196,8 @@ class ReplayBuffer(Subclassable):
             before = None if built_in and not self._read_can_fail() else _state_of(rng)
             try:
                 draw = sampler.draw(count, batch_size, rng, storage.priorities)
-                ids, weights = draw if built_in else check_draw(draw, count, batch_size)
-                ids += storage.ring.next_id - count
+                indices, weights = draw if built_in else check_draw(draw, count, batch_size)
+                ids = storage.ring.ids(indices)
                 return read(ids, rng), ids, weights
             except BaseException:
                 if before is not None:

@@ -58,14 +58,14 @@ _WRITE_ONE = """first = ring.next_id
     return first"""
 _WRITE_BATCH = """first, rows = ring.next_id, len({leader})
     start = first % {capacity}
-    if start + rows <= {capacity}:
-        slot = slice(start, start + rows)
+    if (stop := start + rows) <= {capacity}:
+        slot = slice(start, stop)
         {copies}
     else:
         for column, value in zip(columns, [{values}]):
             ring.put(column, first, value)
-    ring.next_id = first + rows
-    return arange(first, first + rows, 1, int64)"""
+    ring.next_id = stop = first + rows
+    return arange(first, stop, 1, int64)"""
 _UNPACK_DICT = """try:
     if type({x}) is not {kind} or len({x}) != {size}: raise KeyError
     {parts}
@@ -155,24 +155,32 @@ def _is_ready(scope: _Scope, x: str, field: Field, batch: bool) -> str:
     if dtype.hasobject:
         return "False" if batch else f"{x} is None or type({x}) is str"
     if batch or field.shape:
-        shape = f"(rows, {', '.join(map(str, field.shape))})" if batch else field.shape
-        return f"type({x}) is ndarray and {x}.dtype is {scope.bind(dtype)} and {x}.shape == {shape}"
-    tests = []
-    if field.python:
-        if dtype == np.float64:
-            tests.append(f"type({x}) is float")
-        elif dtype.kind == "f" and field.pinned and dtype.itemsize < 8:
-            top = float(np.finfo(dtype).max)
-            tests.append(f"isinstance({x}, float) and {-top} <= {x} <= {top}")
-        if dtype.kind in "iu":
-            tests.append(
-                f"type({x}) is int and {np.iinfo(dtype).min} <= {x} <= {np.iinfo(dtype).max}"
-            )
-        tests.append(f"type({x}) is bool")
-        if dtype.kind == "f":
-            top = 2 ** min(np.finfo(dtype).nmant, 52)
-            tests.append(f"type({x}) is int and {-top} <= {x} <= {top}")
+        sizes = ["rows"] * batch + [str(size) for size in field.shape]
+        shape = f"{x}.shape == ({', '.join(sizes)})"
+        if len(sizes) == 1:
+            shape = f"{x}.ndim == 1 and len({x}) == {sizes[0]}"
+        return f"type({x}) is ndarray and {x}.dtype is {scope.bind(dtype)} and {shape}"
+    tests = _python_tests(x, dtype, field.pinned) if field.python else []
     return " or ".join([*tests, f"type({x}) is {scope.bind(dtype.type)}"])
+
+
+def _python_tests(x: str, dtype: np.dtype[Any], pinned: bool) -> list[str]:
+    """One test for each type of Python number, the likeliest first."""
+    is_bool = f"type({x}) is bool"
+    if dtype.kind != "f":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        is_int = f"type({x}) is int and {low} <= {x} <= {high}"
+        is_whole = f"type({x}) is float and {low} <= {x} <= {high} and {x}.is_integer()"
+        return [is_bool, is_int, is_whole] if dtype.kind == "b" else [is_int, is_bool, is_whole]
+    is_float, info = f"type({x}) is float", np.finfo(dtype if dtype.itemsize < 8 else float)
+    if dtype.itemsize < 8:
+        tiny, top = float(info.tiny), float(info.max)
+        # Veltkamp's split rounds a double to the column's digits.
+        exact = f"(big := {x} * {2.0 ** (52 - info.nmant) + 1}) - (big - {x}) == {x}"
+        rounds = f"isinstance({x}, float) and {-top} <= {x} <= {top}"
+        normal = f"({tiny} <= abs({x}) <= {top} or not {x})"
+        is_float = rounds if pinned else f"{is_float} and {normal} and {exact}"
+    return [is_float, f"type({x}) is int and abs({x}) <= {2**info.nmant}", is_bool]
 
 
 def reader(node: Node, fields: Mapping[str, Field]) -> Function:

@@ -14,6 +14,8 @@ import numpy as np
 
 from rlparts.validation import Array, ValidationError, describe, invalid
 
+_CACHE_LINE = 64
+
 
 def check_scratch_dir(path: Any) -> str | None:
     if path is not None and not (isinstance(path, str | os.PathLike) and os.path.isdir(path)):
@@ -48,8 +50,11 @@ class Memory:
 
     def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if self.scratch_dir is None or dtype.hasobject or not nbytes:
+        if dtype.hasobject or not nbytes:
             return np.zeros(shape, dtype)
+        if self.scratch_dir is None:  # Aligned, so that a short row lies in one cache line.
+            raw = np.zeros(nbytes + _CACHE_LINE, np.uint8)
+            return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
         with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
             file.truncate(nbytes)
             if hasattr(os, "posix_fallocate"):  # A sparse file on a full disk is a bus error.

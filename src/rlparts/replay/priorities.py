@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -25,6 +26,11 @@ from rlparts.validation import (
 _MIN_TOTAL, _MAX_MASS = 1e-290, 1e280
 
 
+@functools.lru_cache(8)
+def _strata(batch_size: int) -> Array:
+    return np.arange(float(batch_size))
+
+
 class Priorities:
     """Holds each row's mass, `priority ** alpha`. Indices count from the oldest row."""
 
@@ -38,7 +44,7 @@ class Priorities:
 
     @property
     def nbytes(self) -> int:
-        return sum(level.nbytes for level in self._tree.levels)
+        return sum(array.nbytes for array in self._tree.arrays)
 
     def total(self) -> float:
         """The sum of the masses."""
@@ -62,22 +68,20 @@ class Priorities:
                 " Use an epsilon above 0."
             )
         while True:
-            targets = rng.random(batch_size)
-            targets += np.arange(float(batch_size))
+            targets = rng.random(batch_size) + _strata(batch_size)
             targets *= total / batch_size
             if head:  # Start at the oldest row, so that the draw is the same wherever that lies.
                 targets += tree.mass_before(head, sums)
                 targets[targets.searchsorted(total) :] -= total
-            indices = (tree.find(targets, sums) - head) % self._capacity
-            indices.sort()
-            masses = tree.leaves[(indices + head) % self._capacity]
+            slots = tree.find(targets, sums)
+            masses = tree.leaves[slots]
             if masses.item(masses.argmin()):  # Else rounding landed on an empty leaf.
-                return indices, masses
+                return (slots - head) % self._capacity, masses
 
     def update(self, ids: Any, errors: Any) -> int:
         ids, stored = self._ring.check_ids(ids)
         errors = check_shape("errors", as_vector("errors", errors), ids.shape)
-        priorities = np.abs(errors.astype(np.float64))
+        priorities = np.abs(errors, dtype=np.float64)
         priorities += self._epsilon
         if len(ids) and not priorities.item(priorities.argmax()) <= self._limit:
             expected = f"finite numbers, at most {self._limit:.3g} in size"
@@ -92,8 +96,8 @@ class Priorities:
         return len(ids)
 
     def clear(self) -> None:
-        for level in self._tree.levels:
-            level.fill(0)
+        for array in self._tree.arrays:
+            array.fill(0)
 
     def _catch_up(self) -> None:
         """Give new rows their mass. Waiting for the next use makes `append` cost nothing extra."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import attrs
+import numpy as np
 
 from rlparts.validation import Array, as_integers, extremes, require
 
@@ -12,6 +13,8 @@ class Ring:
     capacity: int
     next_id: int = 0
     floor: int = 0  # Ids below this were cleared.
+    # NumPy takes longer to read a Python number than to add it to a small batch.
+    _operand: Array = attrs.field(init=False, factory=lambda: np.zeros((), np.int64))
 
     @property
     def count(self) -> int:
@@ -20,11 +23,17 @@ class Ring:
 
     @property
     def first_id(self) -> int:
-        return self.next_id - self.count
+        lap_ago = self.next_id - self.capacity
+        return lap_ago if lap_ago > self.floor else self.floor
 
     def slots(self, ids: Array) -> Array:
         """The slots of stored ids. Older laps come out negative, which is cheaper than `%`."""
-        return ids - (self.next_id - self.next_id % self.capacity)
+        self._operand[()] = self.next_id - self.next_id % self.capacity
+        return ids - self._operand
+
+    def ids(self, indices: Array) -> Array:
+        self._operand[()] = self.first_id
+        return indices + self._operand
 
     def spans(self, first_id: int, count: int) -> list[slice]:
         """The slots of consecutive ids, as at most two slices."""

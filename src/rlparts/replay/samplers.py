@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +28,14 @@ from rlparts.validation import (
 
 Draw = tuple[Array, Array | None]
 
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _per_thread = threading.local()
+
+
+@functools.lru_cache(16)
+def _operand(number: float) -> Array:
+    """NumPy takes longer to read a Python number than to apply it to a small batch."""
+    return np.array(number, np.float64)
 
 
 class Sampler(Subclassable):
@@ -71,15 +79,22 @@ class Uniform(Sampler):
             raise invalid(
                 "batch_size", f"at most the {window} rows {where}", str(batch_size), remedy
             )
-        if type(rng) is np.random.RandomState:  # type: ignore[comparison-overlap]
+        indices: Array
+        if not isinstance(rng, np.random.Generator):
             indices = np.sort(rng.choice(window, batch_size, self.replace))
         elif self.replace or batch_size * 16 < window:
-            indices = (rng.random(batch_size) * window).astype(np.int64)
+            # Narrow integers sort faster, but cost a call to widen.
+            narrow = batch_size > 512 and window < 2**31
+            indices = (rng.random(batch_size) * _operand(window)).astype(
+                _INT32 if narrow else _INT64
+            )
             indices.sort()
             # Redrawing repeats treats all rows alike, so every subset stays equally likely.
             while not self.replace and 1 in (repeats := indices[1:] == indices[:-1]).tobytes():
-                indices[1:][repeats] = rng.random(np.count_nonzero(repeats)) * window
-                indices.sort()
+                (places,) = repeats.nonzero()
+                indices[places] = rng.random(len(places)) * window
+                indices.sort(kind="stable")  # Quick on what is nearly sorted.
+            indices = indices.astype(_INT64) if narrow else indices
         else:
             indices = rng.choice(window, batch_size, replace=False, shuffle=False)
             indices.sort()
@@ -128,12 +143,15 @@ BUILT_IN_DRAWS = (Uniform.draw, Prioritized.draw)
 
 def importance_weights(masses: Array, beta: float) -> Array:
     """`(N * probability) ** -beta` over its largest value. N and the total mass cancel."""
-    weights: Array = ((masses.item(masses.argmin()) / masses) ** beta).astype(np.float32)
+    weights: Array = ((masses.item(masses.argmin()) / masses) ** _operand(beta)).astype(np.float32)
     return weights
 
 
-def seeded(sampler: Sampler, seed: int) -> Any:
-    """The generator for an integer seed. The uniform draw promises NumPy's frozen stream."""
+def generator_for(sampler: Sampler, seed: Any) -> Any:
+    """For an integer seed, the uniform draw promises the frozen stream of `RandomState`."""
+    if isinstance(seed, np.random.Generator):
+        return seed
+    seed = check_count("seed", seed, 0, 2**32 - 1)
     if type(sampler).draw is not Uniform.draw:
         return np.random.default_rng(seed)
     if not hasattr(_per_thread, "legacy"):

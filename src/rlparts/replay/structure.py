@@ -13,6 +13,8 @@ import numpy as np
 
 from rlparts.validation import MAX_DEPTH, describe, invalid
 
+KindOf = Callable[[str, Any], type[Any] | None]
+
 MAX_NODES = 4096
 PIN_OBJECT = "If this field is ragged, sometimes None or not numbers, pin it to object in `spec`."
 
@@ -27,27 +29,9 @@ class Node:
     children: tuple[Node, ...] = ()
 
     @classmethod
-    def of(cls, value: Any, kind_of: Callable[[str, Any], type[Any] | None], path: str) -> Node:
+    def of(cls, value: Any, kind_of: KindOf, path: str) -> Node:
         """Read the structure of `value`. `kind_of(path, part)` tells containers from fields."""
-        paths: set[str] = set()
-
-        def visit(path: str, part: Any, depth: int) -> Node:
-            _check_depth(path, depth)
-            if path in paths:
-                raise invalid(name_of(path), "one field at this path", "two", "Rename a key.")
-            paths.add(path)
-            if len(paths) > MAX_NODES:
-                expected = f"at most {MAX_NODES} fields and containers"
-                raise invalid("transition", expected, "more", "Hold many numbers in an array.")
-            kind = kind_of(path, part)
-            if kind is None:
-                return Node(path)
-            keys = keys_of(part)
-            children = zip(keys, _values_of(part, keys), strict=True)
-            nodes = [visit(join(path, key), child, depth + 1) for key, child in children]
-            return Node(path, kind, keys, tuple(nodes))
-
-        root = visit(path, value, 0)
+        root = _read_node(path, value, kind_of, set(), 0)
         if not path and not root.field_paths():
             raise invalid("transition", "at least one field", describe(value))
         return root
@@ -93,6 +77,23 @@ class Node:
         pairs = zip(state["keys"], state["children"], strict=True)
         children = tuple(cls.from_state(child, join(path, key)) for key, child in pairs)
         return Node(path, state["kind"], tuple(state["keys"]), children)
+
+
+def _read_node(path: str, value: Any, kind_of: KindOf, seen: set[str], depth: int) -> Node:
+    _check_depth(path, depth)
+    if path in seen:
+        raise invalid(name_of(path), "one field at this path", "two", "Rename a key.")
+    seen.add(path)
+    if len(seen) > MAX_NODES:
+        expected = f"at most {MAX_NODES} fields and containers"
+        raise invalid("transition", expected, "more", "Hold many numbers in an array.")
+    kind = kind_of(path, value)
+    if kind is None:
+        return Node(path)
+    keys = keys_of(value)
+    parts = zip(keys, _values_of(value, keys), strict=True)
+    children = [_read_node(join(path, key), part, kind_of, seen, depth + 1) for key, part in parts]
+    return Node(path, kind, keys, tuple(children))
 
 
 def join(path: str, key: Any) -> str:

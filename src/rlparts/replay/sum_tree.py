@@ -7,40 +7,47 @@ import numpy as np
 from rlparts.replay.memory import Memory
 from rlparts.validation import Array
 
-_BITS = 5
-_FAN_OUT = 1 << _BITS
-_TOP_SIZE = 1024
-_TARGETS_AT_ONCE = 1024  # Keeps the running sums in cache, and their rounding small.
-# NumPy takes longer over a Python number than over the arithmetic on a small batch.
-_SHIFT = np.array(_BITS)
-_ONES = np.ones(_FAN_OUT)
+_LEAF_BITS, _BITS = 3, 4  # Eight leaves are one cache line. Higher levels stay in cache.
+_TOP_SIZE = 512
+_TARGETS_AT_ONCE = 1024  # Keeps the products in cache, and on one thread.
+
+
+class _Level:
+    """The children of a level of parents, as one family of `2**bits` a parent."""
+
+    def __init__(self, masses: Array, parents: Array, bits: int) -> None:
+        size = 1 << bits
+        self.view, self.families, self.parents = masses.data, masses.reshape(-1, size), parents
+        self.bits, self.shift, self.ones = bits, np.array(bits), np.ones(size)
+        self.later = np.tri(size, k=-1)  # `family @ later` sums the children after each child.
+        self.starts = np.arange(_TARGETS_AT_ONCE) * size
 
 
 class SumTree:
     """A parent is always summed afresh from its children, so rounding never accumulates."""
 
     def __init__(self, size: int, memory: Memory) -> None:
-        sizes = [size]
+        sizes, bits = [size], list[int]()
         while sizes[-1] > _TOP_SIZE:
-            parents = -(-sizes.pop() // _FAN_OUT)
-            sizes += [parents * _FAN_OUT, parents]
-        self.levels = memory.zeros(*(((size,), np.float64) for size in sizes))  # Leaves first.
-        self.leaves, self._top = self.levels[0], self.levels[-1]
-        self._families = [level.reshape(-1, _FAN_OUT) for level in self.levels[:-1]]
-        self._upwards = list(zip(self._families, self.levels[1:], strict=True))
+            bits.append(_BITS if bits else _LEAF_BITS)
+            parents = -(-sizes.pop() >> bits[-1])
+            sizes += [parents << bits[-1], parents]
+        self.arrays = memory.zeros(*(((size,), np.float64) for size in sizes))
+        self.leaves, self._top = self.arrays[0], self.arrays[-1]
+        self._levels = list(map(_Level, self.arrays, self.arrays[1:], bits))  # Leaves first.
 
     def set(self, slots: Array, masses: Array) -> None:
         """Of repeated slots the last wins."""
         self.leaves.put(slots, masses)
-        for families, parents in self._upwards:
-            slots = slots >> _SHIFT
-            parents[slots] = families.take(slots, 0).dot(_ONES)
+        for level in self._levels:
+            slots = slots >> level.shift
+            level.parents[slots] = level.families.take(slots, 0).dot(level.ones)
 
     def refresh(self, span: slice) -> None:
         """Bring the sums up to date after a write to `leaves[span]`."""
-        for families, parents in self._upwards:
-            span = slice(span.start >> _BITS, ((span.stop - 1) >> _BITS) + 1)
-            parents[span] = families[span].dot(_ONES)
+        for level in self._levels:
+            span = slice(span.start >> level.bits, ((span.stop - 1) >> level.bits) + 1)
+            level.parents[span] = level.families[span].dot(level.ones)
 
     def top_sums(self) -> Array:
         """Running sums over the top level. The last is the total."""
@@ -48,27 +55,28 @@ class SumTree:
 
     def mass_before(self, slot: int, top_sums: Array) -> float:
         mass = 0.0
-        for level in self.levels[:-1]:
-            mass += sum(level.data[slot & -_FAN_OUT : slot])
-            slot >>= _BITS
+        for level in self._levels:
+            parent = slot >> level.bits
+            mass, slot = mass + sum(level.view[parent << level.bits : slot]), parent
         return mass + top_sums.item(slot - 1) if slot else mass
 
     def find(self, targets: Array, top_sums: Array) -> Array:
         """The leaf at which the running sum passes each target.
 
-        Rounding can, very rarely, give a neighbour with no mass or past the end.
+        Rounding can, very rarely, give a neighbour that has no mass.
         """
-        if len(targets) > _TARGETS_AT_ONCE:
-            parts = np.array_split(targets, -(-len(targets) // _TARGETS_AT_ONCE))
+        count = len(targets)
+        if count > _TARGETS_AT_ONCE:
+            parts = np.array_split(targets, -(-count // _TARGETS_AT_ONCE))
             return np.concatenate([self.find(part, top_sums) for part in parts])
-        sums = top_sums
-        nodes = places = sums.searchsorted(targets, "right")
-        ranks = np.arange(len(targets))
-        for families in reversed(self._families):
-            # Lay the chosen nodes' children end to end, and search all of them at once.
-            to_end = targets - sums.take(places, None, None, "clip")
-            sums = np.add.accumulate(families.take(nodes, 0, None, "clip").ravel())
-            targets = sums[_FAN_OUT - 1 :: _FAN_OUT] + to_end
-            places = sums.searchsorted(targets, "right")
-            nodes = ((nodes - ranks) << _SHIFT) + places
+        nodes = top_sums[:-1].searchsorted(targets, "right")
+        # Measured back from a node's end, a target always falls in one of its children.
+        to_end = top_sums[nodes] - targets
+        column = to_end[:, None]
+        for level in reversed(self._levels):
+            later = level.families.take(nodes, 0).dot(level.later)
+            children = (later < column).argmax(1)
+            nodes = (nodes << level.shift) + children
+            if level is not self._levels[0]:
+                to_end -= later.take(level.starts[:count] + children)
         return nodes
