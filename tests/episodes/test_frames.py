@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+
+from rlparts import EpisodeBuffer, Frames, Sequences, Step, ValidationError
+from tests.episodes.test_episodes import lengths, read_all, step
+from tests.helpers import filled, snapshot
+
+both = pytest.mark.parametrize("compress", [False, True])
+
+
+def play(buffer, steps, length, frame, streams=1, axis=0):
+    rng = np.random.default_rng(0)
+    stacks = [[frame(rng)] * 4 for _ in range(streams)]
+    for time in range(steps // streams):
+        for stream, before in enumerate(stacks):
+            after, ended = [*before[1:], frame(rng)], time % length == length - 1
+            buffer.append(
+                Step(np.stack(before, axis), 0, 0.0, np.stack(after, axis), ended), stream
+            )
+            stacks[stream] = [frame(rng)] * 4 if ended else after
+    return buffer
+
+
+def noise(rng):
+    return rng.integers(0, 256, (84, 84), np.uint8)
+
+
+@both
+def test_no_stack_or_window_joins_two_episodes(compress):
+    steps = [step([5, 5], [5, 6], truncated=True), step([70, 70], [70, 71])]
+    buffer = filled(EpisodeBuffer(9, frames=Frames(2, compress=compress), view=Sequences(2)), steps)
+    assert read_all(buffer).steps.next_obs.tolist() == [[[5, 6], [0, 0]], [[70, 71], [0, 0]]]
+
+
+@both
+def test_any_stacks_read_back_unchanged(compress):
+    steps = [
+        step([1, 2, 3], [2, 3, 4]),
+        step([2, 3, 4], [3, 4, 5], terminated=True),
+        step([9, 9, 9], [7, 9, 7]),
+    ]
+    assert list(filled(EpisodeBuffer(9, frames=Frames(3, compress=compress)), steps)) == steps
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_a_step_takes_about_one_frame(axis):
+    buffer = play(EpisodeBuffer(6000, frames=Frames(4, axis)), 8000, 200, noise, 8, axis)
+    assert buffer.nbytes / 6000 < 7400
+
+
+def test_one_step_episodes_still_fill_the_capacity():
+    shared, whole = (play(EpisodeBuffer(100, frames=f), 250, 1, noise) for f in (Frames(4), None))
+    assert len(shared) == 100 and shared.nbytes < 100 * 2.3 * 84 * 84
+    assert all(map(np.array_equal, read_all(shared)[:6], read_all(whole)[:6]))
+
+
+def test_compression_costs_little_on_noise_and_saves_much_on_sprites():
+    def sprite(rng):
+        frame = noise(np.random.default_rng(1))
+        frame[rng.integers(80) :][:4, :4] = rng.integers(255)
+        return frame
+
+    for frame, share in ((noise, 1.05), (sprite, 0.1)):
+        packed, plain = (
+            play(EpisodeBuffer(1500, frames=Frames(4, compress=c)), 3500, 200, frame)
+            for c in (True, False)
+        )
+        assert packed.nbytes < share * plain.nbytes
+        assert all(map(np.array_equal, read_all(packed)[:6], read_all(plain)[:6]))
+
+
+@both
+def test_an_idle_stream_outlives_its_frames(compress):
+    buffer = EpisodeBuffer(3, frames=Frames(2, compress=compress))
+    buffer.append(step([-1, -2], [-2, -3]), stream=1)
+    filled(buffer, [step([k, k + 1], [k + 1, k + 2]) for k in range(200)])
+    buffer.append(late := step([-2, -3], [-3, -4]), stream=1)
+    assert buffer[-1] == late and lengths(buffer) == [2, 1, 1]
+
+
+def test_a_checkpoint_holds_no_dropped_frames(tmp_path):
+    buffer = play(EpisodeBuffer(200, frames=Frames(4)), 200, 50, noise)
+    buffer.clear()
+    play(buffer, 2, 50, noise).save(tmp_path / "b")
+    assert np.load(tmp_path / "b")["frames/pages"].shape == (3, 84 * 84)
+
+
+@pytest.mark.parametrize(
+    ("frames", "obs", "match"),
+    [
+        (Frames(4), np.zeros((3, 2)), "4 frames along axis 0"),
+        (Frames(2, axis=2), np.zeros((2, 2)), "along axis 2"),
+        (Frames(2), {"pixels": np.zeros(2)}, "obs: expected a number or an array"),
+        (Frames(2, key="image"), {"pixels": np.zeros(2)}, "obs.image"),
+    ],
+)
+def test_observations_must_be_the_stacks_that_frames_describes(frames, obs, match):
+    buffer = EpisodeBuffer(3, frames=frames)
+    with pytest.raises(ValidationError, match=match):
+        buffer.append(step(obs, obs))
+    assert buffer.nbytes == EpisodeBuffer(3).nbytes
+
+
+def test_frames_never_round():
+    buffer = filled(EpisodeBuffer(3, frames=Frames(2)), [step([1, 2], [2, 3])])
+    before = snapshot(buffer)
+    with pytest.raises(ValidationError, match="pin their dtype"):
+        buffer.append(step([2, 3], [3, 0.5]))
+    assert snapshot(buffer) == before
+    first = step([0, 0], [0, 0.5])
+    assert filled(EpisodeBuffer(3, frames=Frames(2)), [first])[0] == first

@@ -1,0 +1,97 @@
+import copy
+import pickle
+
+import attrs
+import numpy as np
+import pytest
+
+from rlparts import EpisodeBuffer, ReplayBuffer, Step, ValidationError
+from tests.helpers import filled
+
+
+class Counting(ReplayBuffer):
+    def __init__(self, capacity, **options):
+        super().__init__(capacity, **options)
+        self.seen = 0
+
+    def append(self, transition):
+        self.seen += 1
+        return super().append(transition)
+
+    def checkpoint_state(self):
+        return {"seen": self.seen}
+
+    def restore_state(self, state):
+        self.seen = state["seen"]
+
+
+@attrs.define
+class Scaling(ReplayBuffer):
+    scale: float = 2
+
+    def append(self, transition):
+        if transition["x"] >= 0:
+            return super().append({"x": transition["x"] * self.scale, "added": True})
+
+
+@attrs.define
+class Tagged(EpisodeBuffer):
+    streams: list = attrs.Factory(list)
+
+    def append(self, step, stream=0):
+        self.streams.append(stream)
+        return super().append(step, stream)
+
+
+def test_every_way_in_goes_through_append():
+    buffer = Scaling(9)
+    assert buffer.extend(iter([{"x": 1}, {"x": -1}])).tolist() == [0]
+    assert buffer.append_batch({"x": np.array([2, 3])}).tolist() == [1, 2]
+    assert [row["x"] for row in buffer] == [2, 4, 6]
+
+
+def test_every_way_into_episodes_goes_through_append():
+    buffer = Tagged(9)
+    buffer.append_batch(Step([0, 10], [0, 0], [1, 1], [1, 11], [False, False]))
+    buffer.append_batch(Step([11], [0], [1], [12], [False]), streams=[1])
+    buffer.extend([Step(20, 0, 1, 21, False)], stream=2)
+    buffer.append_episode([5, 6], [0], [1], terminated=True)
+    assert buffer.streams == [0, 1, 1, 2, 3] and len(buffer) == 5
+
+
+def test_an_append_that_calls_itself_is_told_so():
+    class Mirrored(ReplayBuffer):
+        def append(self, transition):
+            super().extend([transition, -transition])
+
+    buffer = Mirrored(4)
+    with pytest.raises(ValidationError, match=r"super\(\).append"):
+        buffer.append(1)
+    assert not buffer
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))]
+)
+@pytest.mark.parametrize("make", [lambda: Counting(3), lambda: Scaling(3, 5)])
+def test_subclasses_keep_their_attributes(clone, make):
+    buffer = filled(make(), [{"x": k} for k in range(4)])
+    buffer.note = "kept"
+    twin = clone(buffer)
+    assert type(twin) is type(buffer) and twin.note == "kept"
+    assert twin.append({"x": 7}) == 4 and list(twin) != list(buffer)
+    buffer.append({"x": 7})
+    assert list(twin) == list(buffer) and getattr(twin, "seen", 5) == 5
+
+
+def test_a_pickle_holds_only_stored_rows():
+    assert len(pickle.dumps(filled(ReplayBuffer(10**6), [np.zeros(8)]))) < 3000
+
+
+def test_unknown_keywords_and_structural_changes_are_refused():
+    buffer = filled(ReplayBuffer(2), [1])
+    for call in (lambda: ReplayBuffer(2, sed=1), lambda: buffer.sample(1, sed=1)):
+        with pytest.raises(TypeError):
+            call()
+    with pytest.raises(AttributeError):
+        buffer.capacity = 3
