@@ -90,3 +90,28 @@ def format_row(row):
     ours = f"{figure(row.ours)} {row.unit}"
     cells = [row.workload, ours, "".join(named[:1]), ratio, floor, row.goal, ", ".join(named[1:])]
     return f"| {' | '.join(cells)} |"
+
+
+def against_each(factories, ours, *args, floors=None, goals=None):
+    """Compare `{workload: call}` with one peer at a time, as all would not fit in memory at once.
+
+    A factory gives the peer's own `{workload: call}`. Each row keeps our time and the floor from
+    the rounds against the peer that came closest.
+    """
+    rows = {workload: [] for workload in ours}
+    for name, factory in factories.items():
+        theirs = load({name: factory}, *args).get(name, {})
+        for workload in [workload for workload in ours if workload in theirs]:
+            floor, peers = (floors or {}).get(workload), {name: theirs[workload]}
+            rows[workload].append(compare(workload, ours[workload], peers, floor=floor))
+        theirs = peers = None
+        gc.collect()
+    for workload, found in rows.items():
+        found = found or [compare(workload, ours[workload])]
+        closest = min(found, key=lambda row: min(row.peers.values(), default=0) / row.ours)
+        peers = {name: time for row in found for name, time in row.peers.items()}
+        yield closest._replace(peers=peers, goal=(goals or {}).get(workload, "2×"))
+
+
+def named(rows, suffix):
+    return (row._replace(workload=f"{row.workload}, {suffix}") for row in rows)
