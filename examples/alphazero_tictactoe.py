@@ -25,8 +25,8 @@ from rlparts import (
 )
 
 SIMULATIONS = 32
-C_PUCT = 1.5
-ROUNDS, GAMES_PER_ROUND, STEPS_PER_ROUND = 30, 40, 200
+C_PUCT = 3
+ROUNDS, GAMES_PER_ROUND, STEPS_PER_ROUND = 50, 40, 100
 TEST_GAMES = 200
 
 EMPTY = (0,) * 9
@@ -99,7 +99,7 @@ class Network:
             )
         return self.predictions[board]
 
-    def learn(self, boards, policies, results, rate=1e-3):
+    def learn(self, boards, policies, results, rate=2e-3):
         """Take one step on the policy's cross-entropy plus the value's squared error."""
         logits, values, layer_inputs = self.forward(boards)
         policy_error = masked_softmax(logits, boards == 0) - policies
@@ -229,7 +229,7 @@ def count_losses(network, seed, simulations=SIMULATIONS):
 def train(exploration="dirichlet", seed=0, rounds=ROUNDS):
     """Give the network, and rows of games played, losses with search, and losses without."""
     rng = np.random.default_rng(seed)
-    network, buffer = Network(rng), SymmetricBuffer(100_000, seed=seed)
+    network, buffer = Network(rng), SymmetricBuffer(20_000, seed=seed)
     curve = [(0, count_losses(network, seed), count_losses(network, seed, 0))]
     progress = trange(1, rounds + 1, desc=f"{exploration}, seed {seed}", unit="round")
     for done in progress:

@@ -99,6 +99,28 @@ def test_before_any_visit_the_policy_is_the_prior():
     assert_allclose(root.improved_policy([0] * 3, [NAN] * 3), masked_softmax([1, 2, 3], [1, 1, 0]))
 
 
+@pytest.mark.parametrize(("width", "considered"), [(2, 2), (3, 2), (3, 3)])
+def test_the_mixed_value_widens_the_range_only_if_an_action_is_unvisited(width, considered):
+    logits, mask = np.zeros(width), np.arange(width) < 2
+    visits, q_values = mask.astype(int), np.linspace(0, 0.1, width)
+    root = GumbelRoot(logits, mask, 1, simulations=2, max_considered=considered)
+    expected = naive_policy(logits, mask, 1, visits, q_values)
+    assert_allclose(root.improved_policy(visits, q_values)[mask], expected)
+
+
+def test_visited_actions_without_prior_mass_still_count_in_the_mixed_value():
+    root = GumbelRoot([0, -2000], [1, 1], 1.5, simulations=4, c_visit=0, c_scale=3000)
+    assert root.improved_policy([0, 1], [0, 1]).tolist() == [1, 0]  # The mix is 1.25, not 0.75.
+
+
+def test_ties_go_to_the_lowest_action():
+    logits = np.arange(200) % 2
+    root = GumbelRoot(logits, logits >= 0, 0, simulations=4, max_considered=4, gumbel_scale=0)
+    assert search(root, np.zeros(200), 4)[0].tolist() == [1, 3, 5, 7]
+    root = GumbelRoot([0, 0], [1, 1], 0.5, simulations=2, c_visit=0, c_scale=1, gumbel=[0, 1])
+    assert root.move([1, 1], [1, 0]) == 0
+
+
 def test_legal_actions_without_prior_mass_still_come_before_illegal_ones():
     root = GumbelRoot([9, -INF, 1e308, -1e308], [0, 1, 1, 1], 0, simulations=6, max_considered=3)
     actions, move, policy = search(root, [NAN, 1, 0, 1], 6)

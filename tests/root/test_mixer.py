@@ -298,6 +298,14 @@ def test_a_redeclared_epsilon_is_still_checked(subclass):
     assert mixer.apply([1, 0], [0, 1], [T, T]).tolist() == [0.875, 0.125]
 
 
+def test_an_epsilon_computed_by_a_property_is_checked_at_use():
+    class Scheduled(RootNoiseMixer):
+        epsilon = property(lambda self: 1.5, lambda self, value: None)
+
+    with pytest.raises(ValidationError, match="epsilon"):
+        draw(Scheduled())
+
+
 def test_a_redeclared_default_is_used():
     assert [kind().epsilon for kind in (Redeclared, Unslotted, Grandchild)] == [0.5, 0.5, 0.75]
 

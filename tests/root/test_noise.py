@@ -36,6 +36,10 @@ def test_any_concentration_gives_a_distribution(mask, size, data):
     assert_distribution(shaped.sample(mask, rng(), weights(data.draw, mask)), mask)
 
 
+def test_at_a_huge_alpha_a_draw_is_its_mean():
+    assert_allclose(DirichletNoise(1.78e308).sample([1, 1, 0], rng()), [0.5, 0.5, 0])
+
+
 @pytest.mark.parametrize("alpha", [1e-320, 1e-6, 1e-4, 1e-2, 0.03, 0.3, 1, 10, 1e3])
 def test_moments_match_the_dirichlet(alpha):
     mask = np.array([1, 0, 1, 1, 1])

@@ -28,7 +28,13 @@ def test_worked_example():
     assert prune(VISITS, PRIORS, Q).tolist() == [80, 12, 2, 0]
 
 
-def test_nothing_is_forced_before_the_first_visit():
+def test_pruning_adds_a_hundredth_to_the_total_as_katago_does():
+    # The second action's claim is E - 1, with E = sqrt(9.01) just above 3.
+    assert prune_visits([5, 4], [0, 1], [1, 0], c_puct=1).tolist() == [5, 3]
+
+
+def test_nothing_is_owed_to_an_unvisited_action():
+    assert forced_playouts([4, 0], [0.5, 0.5]).tolist() == [2, 0]
     assert forced_playouts([0, 0], [0.5, 0.5]).tolist() == [0, 0]
 
 

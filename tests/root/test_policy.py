@@ -102,6 +102,7 @@ def test_visit_policy_examples():
     assert_array_equal(visit_policy([7, 3, 7, 0], 0), [0.5, 0, 0.5, 0])
     assert_array_equal(visit_policy([1, 3, 0]), [0.25, 0.75, 0])
     assert_allclose(visit_policy(np.array([100, 200], np.uint8), 0.5), [0.2, 0.8])
+    assert_allclose(visit_policy([1e-161, 2e-161], 0.5), [0.2, 0.8])  # The squares are subnormal.
     assert visit_policy(np.ones((0, 2))).shape == (0, 2)
 
 

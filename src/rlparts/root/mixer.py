@@ -89,6 +89,7 @@ class RootNoiseMixer(Subclassable):
         legal_mask, epsilon = as_mask("legal_mask", legal_mask), self.epsilon
         if (mixed := mix_one_root(priors, noise, legal_mask, epsilon)) is not None:
             return mixed
+        epsilon = _check_epsilon(epsilon)  # A subclass may compute it in a property.
         legal, lenient = LegalActions(legal_mask), self.on_zero_mass == "uniform"
         mixed = legal.normalize("priors", legal.gather("priors", priors), 1 - epsilon, lenient)
         mixed += legal.normalize("noise", legal.gather("noise", noise), epsilon, lenient)

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.root.legal import LARGE, SMALL, LegalActions
+from rlparts.root.legal import SMALL, LegalActions
 from rlparts.validation import Array, as_generator, check_number, invalid
 
 
@@ -29,8 +29,8 @@ class DirichletNoise:
         """Draw `[B, A]` noise that sums to 1 over each root's legal actions."""
         legal = LegalActions(legal_mask)
         if self.total is None:
-            return _dirichlet(legal, _bounded(self.alpha), rng)
-        return _dirichlet(legal, legal.spread(_bounded(self.total) / legal.counts), rng)
+            return _dirichlet(legal, _floored(self.alpha), rng)
+        return _dirichlet(legal, legal.spread(_floored(self.total) / legal.counts), rng)
 
 
 @attrs.frozen
@@ -56,16 +56,16 @@ class ShapedDirichletNoise:
         logs -= legal.spread(legal.reduce(np.add, logs) / legal.counts)
         shares = legal.normalize("priors", np.maximum(logs, 0), 0.5, zero_mass_ok=True)
         shares += legal.spread(0.5 / legal.counts)
-        return _dirichlet(legal, _bounded(self.total) * shares, rng)
+        return _dirichlet(legal, _floored(self.total) * shares, rng)
 
 
 def _check_positive(noise: object, name: str) -> None:
     object.__setattr__(noise, name, check_number(name, getattr(noise, name), above=True))
 
 
-def _bounded(concentration: Any) -> Any:
-    """Past these bounds a draw is already one-hot, or its own mean, to float64's precision."""
-    return min(max(concentration, SMALL), LARGE)
+def _floored(concentration: Any) -> Any:
+    """Keep 1 / α finite. At the floor a draw is already one-hot, to float64's precision."""
+    return max(concentration, SMALL)
 
 
 def _dirichlet(legal: LegalActions, alpha: Any, rng: Any) -> Array:
