@@ -114,9 +114,9 @@ def test_visited_actions_without_prior_mass_still_count_in_the_mixed_value():
 
 
 def test_ties_go_to_the_lowest_action():
-    logits = np.arange(200) % 2
+    logits = np.random.default_rng(0).integers(5, size=1000)
     root = GumbelRoot(logits, logits >= 0, 0, simulations=4, max_considered=4, gumbel_scale=0)
-    assert search(root, np.zeros(200), 4)[0].tolist() == [1, 3, 5, 7]
+    assert search(root, np.zeros(1000), 4)[0].tolist() == np.flatnonzero(logits == 4)[:4].tolist()
     root = GumbelRoot([0, 0], [1, 1], 0.5, simulations=2, c_visit=0, c_scale=1, gumbel=[0, 1])
     assert root.move([1, 1], [1, 0]) == 0
 
