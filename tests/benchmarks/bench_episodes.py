@@ -122,7 +122,7 @@ def sequences():
         buffer = fill_episodes(EpisodeBuffer(ROWS, view=Sequences(64)), (17,), streams)
         name, floor = (
             f"`Sequences(64)`, batch of 32, {streams=}",
-            bare_take(columns_of(buffer), 32, 64),
+            bare_take(columns_of(buffer), 32, 64, streams),
         )
         yield compare(name, partial(buffer.sample_batch, 32), others, floor=floor, goal="2×")
 

@@ -17,13 +17,15 @@ def filled(shape, capacity=ROWS, **options):
     return buffer
 
 
-def bare_take(arrays, size, length=None):
+def bare_take(arrays, size, length=None, stride=1):
     """Gather fresh, sorted rows that were drawn beforehand. `length` makes each a run of rows."""
     count = max(8, 2**20 // size // (length or 1))
     starts = np.sort(
-        np.random.default_rng(0).integers(0, len(arrays[0]) - (length or 0), (count, size))
+        np.random.default_rng(0).integers(0, len(arrays[0]) - (length or 0) * stride, (count, size))
     )
-    draws = itertools.cycle(list(starts[..., None] + np.arange(length) if length else starts))
+    draws = itertools.cycle(
+        list(starts[..., None] + np.arange(length) * stride if length else starts)
+    )
 
     def call():
         rows = next(draws)

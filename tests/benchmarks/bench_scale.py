@@ -97,7 +97,7 @@ def bare_decompression(buffer):
     pool, data = store.pool, store.pool._bytes
     unpackers = [
         zstandard.ZstdDecompressor(pool._dictionary(page[: pool._frame_bytes].data)).decompress
-        for page in pool._pages[: pool._used]
+        for page in pool._pages[: pool.used]
     ]
     for _ in range(100):
         slots = buffer._storage.ring.slots(buffer.sample_batch(32).ids)
@@ -188,7 +188,10 @@ def checkpoints():
 @benchmark
 def import_time():
     program = "import numpy, attrs, time; t = time.time(); import rlparts; print(time.time() - t)"
-    times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(9)]
+    with tempfile.TemporaryDirectory() as cache:  # With bytecode, as in an installed package.
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", program]
+        times = [float(subprocess.check_output(command, env=env)) for _ in range(9)]
     yield Row(
         "`import rlparts`, after NumPy and attrs",
         statistics.median(times) * 1e3,

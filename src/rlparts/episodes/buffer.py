@@ -166,8 +166,7 @@ class EpisodeBuffer(ReplayBuffer):
         storage, columns = self._storage, []
         for name, value in zip(batch._fields, batch, strict=True):
             if name in storage.nodes:
-                node = storage.nodes[name]
-                pairs = zip(node.field_paths(), node.flatten(value), strict=True)
+                pairs = zip(storage.paths[name], storage.nodes[name].flatten(value), strict=True)
                 leaves = [v if over_time else storage.fields[path].split(v) for path, v in pairs]
                 rows = zip(*leaves, strict=True) if leaves else itertools.repeat(())
                 value = itertools.starmap(storage.builders[name], rows)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from rlparts.replay.memory import Memory
 from rlparts.validation import Array, check_count, import_extra
 
 _FRAMES_A_PACKED_PAGE = 32
-_REFERENCES_AT_ONCE = 2**16
 
 
 class FramePool:
-    """Pages of one frame each. `sweep` frees those that no stored step refers to.
+    """Pages of one frame each.
 
     Pages that were never used cost no memory, so the pool reserves more than it expects to need.
     """
@@ -25,12 +24,12 @@ class FramePool:
         self._memory = memory
         (self._pages,) = memory.zeros(((pages, page_bytes), np.uint8))
         self._bytes, self._page_bytes = self._pages.reshape(-1).data, page_bytes
-        self._used = 0
+        self.used = 0
         self._free: list[int] = []
 
     @property
     def nbytes(self) -> int:
-        return self._used * self._page_bytes
+        return self.used * self._page_bytes
 
     def add(self, frame: bytes | memoryview) -> int:
         page = self._free.pop() if self._free else self._fresh_page()
@@ -41,33 +40,27 @@ class FramePool:
         """Give the frames' bytes, in order. `more_follow` says the next read will share frames."""
         return self._pages.take(references, 0)
 
-    def sweep(self, references: Iterable[Array]) -> None:
-        self._free = np.flatnonzero(~self._in_use(references))[::-1].tolist()
+    def keep(self, in_use: Array) -> None:
+        """Free the pages that this mask leaves out."""
+        self._free = np.flatnonzero(~in_use)[::-1].tolist()
 
-    def _in_use(self, references: Iterable[Array]) -> Array:
-        in_use = np.zeros(self._used, bool)
-        for part in references:
-            for start in range(0, len(part), _REFERENCES_AT_ONCE):
-                in_use[self._page_of(part[start : start + _REFERENCES_AT_ONCE].ravel())] = True
-        return in_use
-
-    def _page_of(self, references: Array) -> Array:
+    def page_of(self, references: Array) -> Array:
         return references
 
     def _fresh_page(self) -> int:
-        self._reserve(self._used + 1)
-        self._used += 1
-        return self._used - 1
+        self._reserve(self.used + 1)
+        self.used += 1
+        return self.used - 1
 
     def _reserve(self, pages: int) -> None:
         if pages > len(self._pages):
             shape = max(pages, 2 * len(self._pages)), self._page_bytes
             (larger,) = self._memory.zeros((shape, np.uint8))
-            larger[: self._used] = self._pages[: self._used]
+            larger[: self.used] = self._pages[: self.used]
             self._pages, self._bytes = larger, larger.reshape(-1).data
 
-    def to_state(self, references: Iterable[Array]) -> dict[str, Any]:
-        numbers, pages = np.flatnonzero(self._in_use(references)), self._pages
+    def to_state(self, in_use: Array) -> dict[str, Any]:
+        numbers, pages = np.flatnonzero(in_use), self._pages
 
         def chunks() -> Iterator[Array]:
             for start in range(0, len(numbers), rows.rows_per_chunk):
@@ -80,8 +73,8 @@ class FramePool:
         numbers = np.concatenate([np.zeros(0, np.int64), *state["numbers"].chunks()])
         used = check_count("pages", numbers.max(initial=-1) + 1, 0)
         self._reserve(used)
-        self._used = used
-        self._free = np.setdiff1d(np.arange(used), numbers)[::-1].tolist()
+        self.used = used
+        self.keep(np.bincount(numbers) > 0)
         for chunk in state["pages"].chunks():
             self._pages[numbers[: len(chunk)]], numbers = chunk, numbers[len(chunk) :]
         if len(numbers):
@@ -136,13 +129,13 @@ class PackedFramePool(FramePool):
         self._unpacked = frames if more_follow else {}
         return np.frombuffer(bytearray().join(map(frames.__getitem__, wanted)), np.uint8)
 
-    def sweep(self, references: Iterable[Array]) -> None:
-        super().sweep(references)
+    def keep(self, in_use: Array) -> None:
+        super().keep(in_use)
         self._unpacked = {}
-        if self._offset // self._page_bytes in self._free:
+        if self._end and not in_use[self._end // self._page_bytes - 1]:
             self._offset = self._end = 0
 
-    def _page_of(self, references: Array) -> Array:
+    def page_of(self, references: Array) -> Array:
         return (references >> self._size_bits) // self._page_bytes
 
     def _dictionary(self, frame: bytes | memoryview) -> Any:

@@ -27,7 +27,8 @@ from rlparts.validation import (
 # A stack's bytes, frame after frame, and the reference of each frame.
 Stack = tuple[bytes, list[int]]
 NO_STACK: Stack = (b"", [])
-_SWEEPS_A_LAP = 64  # So dead frames take at most a 64th of the pool.
+_SWEEPS_A_LAP = 128  # So dead frames take at most that share of the pool.
+_STEPS_AT_ONCE = 2**14
 
 
 @attrs.frozen
@@ -64,7 +65,7 @@ class FrameStore:
         self.pool = kind(self._frame_bytes, expected_frames, memory)
         self.columns: list[Array] = []  # Of `obs` and of `next_obs`.
         self._ring, self._unswept = ring, 0
-        self._newest: dict[int, tuple[int, Stack]] = {}  # By stream: an id and its `next_obs`.
+        self.forget()
 
     def share(
         self, obs: Array, next_obs: Array, stream: int, previous: int, id_: int
@@ -75,7 +76,8 @@ class FrameStore:
             before = NO_STACK
             if previous >= self._ring.first_id:
                 references = self.columns[1][previous % self._ring.capacity]
-                before = self._to_bytes(self.read(references, False)), references.tolist()
+                stack = self._in_frame_order(self.read(references, False))
+                before = stack.tobytes(), references.tolist()
         first = self.add(obs, before)
         second = self.add(next_obs, first)
         self._newest[stream] = id_, second
@@ -83,31 +85,50 @@ class FrameStore:
 
     def prepare(self, steps: int) -> None:
         """Call before each write, while the columns hold every reference that is in use."""
-        if self._unswept > self._ring.capacity // _SWEEPS_A_LAP + 8:
-            self.pool.sweep(self.references())
-            self.forget()
-            self._unswept = 0
+        if self._unswept > self._ring.capacity // _SWEEPS_A_LAP + 16:
+            self.sweep()
         self._unswept += steps
 
+    def sweep(self) -> None:
+        """Free the frames that no stored step refers to."""
+        recent = max(self._unmarked, self._ring.first_id)
+        self._newest = {stream: last for stream, last in self._newest.items() if last[0] >= recent}
+        self.pool.keep(self.pages_in_use())
+        self._unswept = 0
+
     def forget(self) -> None:
-        """Drop the copies of the streams' newest stacks."""
-        self._newest.clear()
+        """Start afresh from the columns, after stored references were overwritten."""
+        self._newest: dict[int, tuple[int, Stack]] = {}  # By stream: an id and its `next_obs`.
+        self._last_user = np.zeros(0, np.int64)  # By page: the newest step that refers to it,
+        self._unmarked = 0  # among the steps before this one.
 
-    def references(self) -> list[Array]:
-        return [part for column in self.columns for part in self._ring.stored(column)]
+    def pages_in_use(self) -> Array:
+        ring, pages = self._ring, self.pool.used
+        if len(self._last_user) < pages:
+            self._last_user = np.append(
+                self._last_user, np.full(pages // 4 + pages - len(self._last_user), -1)
+            )
+        for start in range(max(self._unmarked, ring.first_id), ring.next_id, _STEPS_AT_ONCE):
+            ids = np.arange(start, min(start + _STEPS_AT_ONCE, ring.next_id), dtype=np.int64)
+            for column in self.columns:
+                used = self.pool.page_of(column.take(ring.slots(ids), 0))
+                np.maximum.at(self._last_user, used.ravel(), ids.repeat(self.stack))
+        self._unmarked = ring.next_id
+        return self._last_user[:pages] >= ring.first_id
 
-    def _to_bytes(self, stack: Array) -> bytes:
+    def _in_frame_order(self, stack: Array) -> Any:
         if self._outer > 1:
             stack = stack.reshape(self._outer, self.stack, -1).swapaxes(0, 1)
-        return stack.tobytes()
+        return np.ascontiguousarray(stack)
 
     def add(self, stack: Array, before: Stack) -> Stack:
         """Store the frames of `stack` that neither `before` nor `stack` itself already has."""
-        data, size = self._to_bytes(stack), self._frame_bytes
-        if data == before[0]:
+        ordered, size = self._in_frame_order(stack), self._frame_bytes
+        if before[0].startswith(ordered):  # Compares in place, where `==` would need a copy.
             return before
+        data = ordered.tobytes()
         if before[0] and data.startswith(memoryview(before[0])[size:]):
-            return data, [*before[1][1:], self.pool.add(data[-size:])]
+            return data, [*before[1][1:], self.pool.add(memoryview(data)[-size:])]
         known = dict(zip(self._split(before[0]), before[1], strict=True))
         frames = self._split(data)
         for frame in frames:

@@ -94,8 +94,9 @@ class StepStorage(Storage):
     def update(self, ids: Array, stored: Array | None, values: Mapping[Any, Any]) -> list[str]:
         if self._store:
             self._store.prepare(len(ids))
-            self._store.forget()
         paths = super().update(ids, stored, values)
+        if self._store and not set(self._stack_paths).isdisjoint(paths):
+            self._store.forget()
         if not set(FLAGS).isdisjoint(paths):
             ids = ids if stored is None else ids[stored]
             flags = [self.fields[flag].take(self.ring.slots(ids)) for flag in FLAGS]
@@ -107,7 +108,7 @@ class StepStorage(Storage):
         super().clear()
         self.links.heads.fill(NO_STEP)
         if self._store:
-            self._store.pool.sweep([])
+            self._store.sweep()
 
     def _kind_of(self, path: str, part: Any, batch: bool) -> type[Any] | None:
         if path == "extras" and part is None and path not in self.spec:
@@ -134,16 +135,15 @@ class StepStorage(Storage):
         self._stacks = [list(fields).index(path) for path in self._stack_paths]
         self._flags = list(fields).index("terminated")
         self.nodes = dict(zip(root.keys, root.children, strict=True))
+        self.paths = {name: node.field_paths() for name, node in self.nodes.items()}
         self.readers = {name: fast_path.reader(node, fields) for name, node in self.nodes.items()}
         self.builders = {name: fast_path.builder(node) for name, node in self.nodes.items()}
         # With frames, these are references, which are equal exactly where the stacks are.
-        pairs = [
-            (fields[p].column, fields[f"next_{p}"].column) for p in root.children[0].field_paths()
-        ]
+        pairs = [(fields[p].column, fields[f"next_{p}"].column) for p in self.paths["obs"]]
         self._twins = [(a, b, a.dtype == b.dtype and not a.dtype.hasobject) for a, b in pairs]
 
     def to_state(self) -> dict[str, Any]:
-        frames = self._store and self._store.pool.to_state(self._store.references())
+        frames = self._store and self._store.pool.to_state(self._store.pages_in_use())
         return super().to_state() | {"links": self.links.to_state(), "frames": frames}
 
     def load(self, state: Mapping[str, Any]) -> None:

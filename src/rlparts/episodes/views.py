@@ -81,11 +81,11 @@ class Sequences(View):
     def read(self, window: Window) -> Any:
         steps = Step(*[window.read(name, ALL) for name in Step._fields])
         mask = window.mask().T.copy()
-        padding = (~mask).nonzero()
-        if len(padding[0]):
-            for name, node in window.storage.nodes.items():
-                for leaf in node.flatten(getattr(steps, name)):
-                    leaf[padding] = None if leaf.dtype.hasobject else 0
+        (padding,) = (~mask).ravel().nonzero()
+        if len(padding):
+            for leaf in window.storage.many.unpack(steps):
+                rows = leaf.reshape(mask.size, *leaf.shape[2:])
+                rows[padding] = None if leaf.dtype.hasobject else 0
         return SequenceRow(steps, mask)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,10 @@ class Window:
         self.replaced: dict[str, Array] = {}  # `[T, B, ...]` values that stand in for stored ones.
         self.goals: tuple[Array, Array] | None = None  # Rows, and the goal that each now desires.
 
+    @functools.cached_property
+    def _by_row(self) -> Array:
+        return np.ascontiguousarray(self.slots.T)
+
     def mask(self) -> Array:
         """`[T, B]`: true for the steps that are really there."""
         mask = np.empty(self.slots.shape, bool)
@@ -34,16 +39,14 @@ class Window:
         if name in self.replaced:
             values = self.replaced[name]
             return (values.swapaxes(0, 1) if time is ALL else values[time]).copy()
-        value = self.storage.readers[name](self.slots.T if time is ALL else self.slots[time])
-        if self.goals and name in ("obs", "next_obs"):
-            rows, goals = self.goals
-            node = self.storage.nodes[name]
-            leaves = node.flatten(value)
-            at = node.field_paths().index(DESIRED.replace("obs", name, 1))
-            leaves[at] = leaves[at].astype(np.promote_types(leaves[at].dtype, goals.dtype))
-            leaves[at][rows] = goals[:, None] if time is ALL else goals
-            return self.storage.builders[name](*leaves)
-        return value
+        storage, slots = self.storage, self._by_row if time is ALL else self.slots[time]
+        if not self.goals or name not in ("obs", "next_obs"):
+            return storage.readers[name](slots)
+        leaves = {path: storage.fields[path].take(slots) for path in storage.paths[name]}
+        (rows, goals), path = self.goals, DESIRED.replace("obs", name, 1)
+        leaves[path] = leaves[path].astype(np.promote_types(leaves[path].dtype, goals.dtype))
+        leaves[path][rows] = goals[:, None] if time is ALL else goals
+        return storage.builders[name](*leaves.values())
 
     def over_time(self, name: str) -> Array:
         """`reward` or `terminated`, as `[T, B, ...]`."""
