@@ -1,0 +1,92 @@
+"""What a shard must remember through a crash, beyond its checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from rlparts.replay.checkpoint import _replacing
+from rlparts.validation import Array
+
+_RESERVE = 2**16  # Serials set aside on disk at a time, so that few writes wait for the disk.
+
+
+class Journal:
+    """A restored buffer issues its lost ids again, so rows go by serials, which never repeat.
+
+    Each start of the shard opens a range of serials, beyond all that were reserved before. The
+    file is one line of counters, overwritten in place, and then the rest as JSON.
+    """
+
+    def __init__(self, path: Path | None, run: str, next_id: int, restarted: bool) -> None:
+        self.path, self.run, self.next_id = path, run, next_id
+        self.inserted = self.sampled = self.lost = 0
+        self.writes: dict[str, list[list[int]]] = {}  # By writer: `[number, next_id then, ...]`.
+        self.starts = np.zeros((1, 2), np.int64)  # `[first serial, first id]` of each range.
+        self._file: IO[bytes] | None = None
+        same_run = False
+        if path and path.exists():
+            counters, state = map(json.loads, path.read_text().splitlines())
+            self.lost = max(0, counters[0] - next_id)
+            self.starts = np.array([[serial, min(id_, next_id)] for serial, id_ in state["starts"]])
+            self.starts = np.vstack([self.starts, [max(state["reserved"], self.issued), next_id]])
+            if same_run := state["run"] == run:
+                self.lost += state["lost"]
+                self.inserted, self.sampled = counters[1:]
+                for writer, writes in state["writes"].items():
+                    self.writes[writer] = [write for write in writes if write[1] <= next_id]
+        if restarted and not same_run:
+            raise RuntimeError(
+                f"A shard restarted, but {path} is gone or belongs to a newer ShardedReplay."
+                " Every node must see the same checkpoint_dir."
+            )
+        self.commit()
+
+    @property
+    def issued(self) -> int:
+        return int(self.starts.item(-1, 0) + self.next_id - self.starts.item(-1, 1))
+
+    def serials(self, ids: Array) -> Array:
+        first_serials, first_ids = self.starts.T
+        return np.asarray(
+            ids + (first_serials - first_ids)[first_ids[1:].searchsorted(ids, "right")]
+        )
+
+    def ids(self, serials: Array) -> tuple[Array, Array]:
+        """Give the buffer's ids, and a mask of those that no crash took."""
+        first_serials, first_ids = self.starts.T
+        ranges = first_serials[1:].searchsorted(serials, "right")
+        ids = serials - (first_serials - first_ids)[ranges]
+        return ids, ids < np.append(first_ids[1:], self.next_id)[ranges]
+
+    def note(self, next_id: int, sampled: int = 0) -> None:
+        """Count rows that were stored or drawn. No serial may leave the shard before this."""
+        self.inserted += next_id - self.next_id
+        self.next_id, self.sampled = next_id, self.sampled + sampled
+        if self._file and self.issued > self._reserved:
+            self.commit()
+        elif self._file:
+            self._file.seek(0)
+            self._file.write(self._counters())
+
+    def commit(self) -> None:
+        """Put everything on disk, where it outlasts the machine too."""
+        if self.path is None:
+            return
+        if self._file and not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
+            raise RuntimeError(f"A newer ShardedReplay has taken over {self.path.parent}.")
+        reserved = self.issued + _RESERVE
+        state = {"run": self.run, "lost": self.lost, "writes": self.writes}
+        state |= {"starts": self.starts.tolist(), "reserved": reserved}
+        with _replacing(str(self.path)) as file:
+            file.write(self._counters() + json.dumps(state).encode())
+        if self._file:
+            self._file.close()
+        self._file, self._reserved = self.path.open("r+b", buffering=0), reserved
+
+    def _counters(self) -> bytes:
+        return b"[%20d,%20d,%20d]\n" % (self.next_id, self.inserted, self.sampled)
