@@ -126,7 +126,7 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], remedy: str = "
 
 def as_generator(name: str, seed: Any) -> np.random.Generator:
     """Accept None (fresh entropy), a count, a `SeedSequence`, or a `Generator` to use as it is."""
-    if seed is not None and not isinstance(seed, np.random.Generator | np.random.SeedSequence):
+    if seed is not None and not isinstance(seed, (np.random.Generator, np.random.SeedSequence)):
         seed = check_count(name, seed, 0, 2**128)
     return np.random.default_rng(seed)
 
@@ -139,14 +139,14 @@ def as_array(name: str, value: Any, remedy: str = "") -> Array:
         array = _to_numpy(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise invalid(name, "real numbers in a regular array", describe(value), remedy) from error
-    if isinstance(value, list | tuple) and array.dtype.kind == "f" and array.size:
+    if isinstance(value, (list, tuple)) and array.dtype.kind == "f" and array.size:
         _refuse_rounded_integers(name, value, array, remedy)
     return array
 
 
 def _to_numpy(value: Any) -> Array:
     first, depth = value, 0
-    while isinstance(first, list | tuple) and first:  # NumPy can hang on a list that holds itself.
+    while isinstance(first, (list, tuple)) and first:  # NumPy can hang on a list that holds itself.
         first, depth = first[0], depth + 1
         if depth > MAX_DEPTH:
             raise ValueError(f"nested more than {MAX_DEPTH} deep")
@@ -161,6 +161,8 @@ def _to_numpy(value: Any) -> Array:
         array = np.asarray(value)
     except (TypeError, RuntimeError):  # A list with such tensors in it.
         array = np.asarray([_to_numpy(item) for item in value])
+    if array.dtype in REAL_DTYPES:
+        return array
     if array.dtype == object and isinstance(value, np.ndarray):
         array = np.asarray(value.tolist())
     if array.dtype.isbuiltin == 2:  # JAX's bfloat16 and its like.
@@ -172,10 +174,9 @@ def _to_numpy(value: Any) -> Array:
 
 def _refuse_rounded_integers(name: str, value: Any, array: Array, remedy: str) -> None:
     """NumPy makes floats of a list such as [2**53 + 1, 0.5] without a word."""
-    size = abs(array)
-    if array.itemsize < 8 or size.item(size.argmax()) < 2**53:
+    if array.itemsize < 8 or (size := abs(array)).item(size.argmax()) < 2.0**53:
         return
-    for where in np.argwhere((size >= 2**53) & (size <= 2**64)):
+    for where in np.argwhere((size >= 2.0**53) & (size <= 2.0**64)):
         item = value
         for index in where:
             item = item[index]

@@ -91,23 +91,16 @@ def compressed_game(game, rows=ATARI_ROWS):
 
 def bare_decompression(buffer):
     """Unpack the distinct frames of a batch, with everything else prepared."""
-    import zstandard
-
     store, draws = buffer._storage._store, []
     pool, data = store.pool, store.pool._bytes
-    unpackers = [
-        zstandard.ZstdDecompressor(pool._dictionary(page[: pool._frame_bytes].data)).decompress
-        for page in pool._pages[: pool.used]
-    ]
     for _ in range(100):
         slots = buffer._storage.ring.slots(buffer.sample_batch(32).ids)
         references = np.unique([column[slots] for column in store.columns]).tolist()
         places = [divmod(reference, 1 << pool._size_bits) for reference in references]
         draws.append(
             [
-                (unpackers[start // pool._page_bytes], bytes(data[start : start + size]))
+                (pool._unpackers[start // pool._page_bytes], bytes(data[start : start + size]))
                 for start, size in places
-                if size < pool._frame_bytes
             ]
         )
     turns = itertools.cycle(draws)

@@ -55,18 +55,21 @@ def test_one_step_episodes_still_fill_the_capacity():
 
 
 def test_compression_costs_little_on_noise_and_saves_much_on_sprites():
+    background = noise(np.random.default_rng(1))
+
     def sprite(rng):
-        frame = noise(np.random.default_rng(1))
+        frame = background.copy()
         frame[rng.integers(80) :][:4, :4] = rng.integers(255)
         return frame
 
     for frame, share in ((noise, 1.05), (sprite, 0.1)):
         packed, plain = (
-            play(EpisodeBuffer(1500, frames=Frames(4, compress=c)), 3500, 200, frame)
+            play(EpisodeBuffer(8000, frames=Frames(4, compress=c)), 10_000, 200, frame)
             for c in (True, False)
         )
         assert packed.nbytes < share * plain.nbytes
-        assert all(map(np.array_equal, read_all(packed)[:6], read_all(plain)[:6]))
+        ids = range(2000, 10_000, 7)
+        assert all(map(np.array_equal, packed.get(ids)[:6], plain.get(ids)[:6]))
 
 
 @both

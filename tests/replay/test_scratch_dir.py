@@ -1,4 +1,5 @@
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def test_too_little_disk_is_an_error_up_front(tmp_path):
     assert not buffer
 
 
-@pytest.mark.skipif(not hasattr(os, "posix_fallocate"), reason="cannot reserve disk here")
+@pytest.mark.skipif(sys.platform != "linux", reason="cannot reserve disk here")
 def test_disk_is_reserved_not_promised(tmp_path, monkeypatch):
     reserved = []
     monkeypatch.setattr(os, "posix_fallocate", lambda file, start, size: reserved.append(size))

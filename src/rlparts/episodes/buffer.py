@@ -71,7 +71,7 @@ class EpisodeBuffer(ReplayBuffer):
         if type(step) is not Step:
             step = check_step("step", step)
         with self._lock:
-            return self._storage.add(step, stream)
+            return self._storage.add(self._storage.one.check(step), stream)
 
     def extend(self, transitions: Iterable[Step], stream: int = 0) -> Array:
         """Store consecutive steps of one stream. Gives their ids."""

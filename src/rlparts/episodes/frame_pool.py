@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ from rlparts.replay.encoding import Rows
 from rlparts.replay.memory import Memory
 from rlparts.validation import Array, check_count, import_extra
 
-_FRAMES_A_PACKED_PAGE = 32
+_FRAMES_A_PACKED_PAGE = 64
+_KEYS_A_LAP = 4
 
 
 class FramePool:
@@ -82,50 +84,55 @@ class FramePool:
 
 
 class PackedFramePool(FramePool):
-    """A page holds one plain frame, then frames that zstd packed with it as their dictionary.
+    """A page holds a key frame, then frames that zstd packed with that as their dictionary.
 
-    A reference is a frame's offset in the pool, shifted left, plus its size in bytes. A frame
-    that packing does not shrink is kept plain, which its size tells.
+    A reference is a frame's offset in the pool, shifted left, plus its size in bytes.
     """
 
     def __init__(self, frame_bytes: int, frames: int, memory: Memory) -> None:
         # Atari frames pack to less than a tenth; the pool grows for frames that do not.
         pages = 2 + frames // (10 * _FRAMES_A_PACKED_PAGE)
         super().__init__(frame_bytes * _FRAMES_A_PACKED_PAGE, pages, memory)
-        self._zstd = import_extra("zstandard", "compress")
-        self._frame_bytes, self._size_bits = frame_bytes, frame_bytes.bit_length()
+        self._frame_bytes, self._size_bits = frame_bytes, (frame_bytes * 2 + 64).bit_length()
         self._offset = self._end = 0  # The room that is left in the open page.
-        self._unpacked: dict[int, Any] = {}
+        # Pages share keys, since a decompressor takes longer to build than a frame to unpack.
+        self._added, self._next_key, self._key_life = 0, 0, frames // _KEYS_A_LAP
+        self._unpackers: dict[int, Any] = {}  # By page.
+        self._unpacker_for = functools.lru_cache(4 * _KEYS_A_LAP)(_unpacker)
+        self._unpacked: dict[int, bytes] = {}
 
     def add(self, frame: bytes | memoryview) -> int:
-        data = self._compressor.compress(frame) if self._offset < self._end else frame
-        data = data if len(data) < len(frame) else frame
-        if self._offset + len(data) > self._end:
-            page = self._free.pop() if self._free else self._fresh_page()
-            self._pages[page] = 0  # Or a checkpoint would carry bits of dropped frames.
-            self._offset, self._end = page * self._page_bytes, (page + 1) * self._page_bytes
-            self._compressor: Any = self._zstd.ZstdCompressor(1, self._dictionary(frame))
-            data = frame
+        if not self._end or self._offset + len(data := self._pack(frame)) > self._end:
+            self._open_page(frame)
+            data = self._pack(frame)
         start, self._offset = self._offset, self._offset + len(data)
         self._bytes[start : self._offset] = data
+        self._added += 1
         return start << self._size_bits | len(data)
+
+    def _open_page(self, frame: bytes | memoryview) -> None:
+        page = self._free.pop() if self._free else self._fresh_page()
+        if self._added >= self._next_key:  # Soon at first, in case that was a title screen.
+            self._key, self._next_key = bytes(frame), self._added + min(self._added, self._key_life)
+            self._pack = _zstd().ZstdCompressor(1, _dictionary(self._key)).compress
+        start = page * self._page_bytes
+        self._offset, self._end = start + self._frame_bytes, start + self._page_bytes
+        self._pages[page] = 0  # Or a checkpoint would carry bits of dropped frames.
+        self._bytes[start : self._offset] = self._key
+        self._unpackers.pop(page, None)
 
     def read(self, references: Array, more_follow: bool) -> Array:
         wanted, frames = references.ravel().tolist(), self._unpacked
-        page_end = 0
+        data, bits, page_bytes, page_end = self._bytes, self._size_bits, self._page_bytes, 0
         for reference in sorted(set(wanted).difference(frames)):
-            start, size = divmod(reference, 1 << self._size_bits)
-            frame = self._bytes[start : start + size]
-            if size < self._frame_bytes:
-                if start >= page_end:
-                    page = start - start % self._page_bytes
-                    key = self._dictionary(self._bytes[page : page + self._frame_bytes])
-                    unpack, page_end = (
-                        self._zstd.ZstdDecompressor(key).decompress,
-                        page + self._page_bytes,
-                    )
-                frame = unpack(frame)
-            frames[reference] = frame
+            start = reference >> bits
+            if start >= page_end:
+                page = start // page_bytes
+                if page not in self._unpackers:
+                    key = self._pages[page, : self._frame_bytes].tobytes()
+                    self._unpackers[page] = self._unpacker_for(key)
+                unpack, page_end = self._unpackers[page], (page + 1) * page_bytes
+            frames[reference] = unpack(data[start : start + reference - (start << bits)])
         self._unpacked = frames if more_follow else {}
         return np.frombuffer(bytearray().join(map(frames.__getitem__, wanted)), np.uint8)
 
@@ -138,5 +145,14 @@ class PackedFramePool(FramePool):
     def page_of(self, references: Array) -> Array:
         return (references >> self._size_bits) // self._page_bytes
 
-    def _dictionary(self, frame: bytes | memoryview) -> Any:
-        return self._zstd.ZstdCompressionDict(frame, self._zstd.DICT_TYPE_RAWCONTENT)
+
+def _zstd() -> Any:
+    return import_extra("zstandard", "compress")
+
+
+def _dictionary(key: bytes) -> Any:
+    return _zstd().ZstdCompressionDict(key, _zstd().DICT_TYPE_RAWCONTENT)
+
+
+def _unpacker(key: bytes) -> Any:
+    return _zstd().ZstdDecompressor(_dictionary(key)).decompress

@@ -51,6 +51,10 @@ class Frames:
 class FrameStore:
     """Turns the stacks of `obs` and `next_obs` into references, and back."""
 
+    _newest: dict[int, tuple[int, Stack]]  # By stream: an id and its `next_obs`.
+    _last_user: Array  # By page: the newest step that refers to it,
+    _unmarked: int  # among the steps before this one.
+
     def __init__(self, frames: Frames, field: Field, ring: Ring, memory: Memory) -> None:
         shape, axis = field.shape, frames.axis
         if not -len(shape) <= axis < len(shape) or shape[axis] % frames.stack or 0 in shape:
@@ -85,7 +89,7 @@ class FrameStore:
 
     def prepare(self, steps: int) -> None:
         """Call before each write, while the columns hold every reference that is in use."""
-        if self._unswept > self._ring.capacity // _SWEEPS_A_LAP + 16:
+        if self._unswept > self._ring.capacity // _SWEEPS_A_LAP + 8:
             self.sweep()
         self._unswept += steps
 
@@ -98,9 +102,7 @@ class FrameStore:
 
     def forget(self) -> None:
         """Start afresh from the columns, after stored references were overwritten."""
-        self._newest: dict[int, tuple[int, Stack]] = {}  # By stream: an id and its `next_obs`.
-        self._last_user = np.zeros(0, np.int64)  # By page: the newest step that refers to it,
-        self._unmarked = 0  # among the steps before this one.
+        self._newest, self._last_user, self._unmarked = {}, np.zeros(0, np.int64), 0
 
     def pages_in_use(self) -> Array:
         ring, pages = self._ring, self.pool.used

@@ -41,8 +41,8 @@ class StepStorage(Storage):
         frames = self._store.pool.nbytes if self._store else 0
         return super().nbytes + self.links.gaps.nbytes + frames
 
-    def add(self, step: Any, stream: int) -> int:
-        leaves = self.one.check(step)
+    def add(self, leaves: list[Any], stream: int) -> int:
+        """Write the checked leaves of one step."""
         links, id_, capacity = self.links, self.ring.next_id, self.ring.capacity
         if stream >= len(links.heads):
             links.make_room(stream)
@@ -55,8 +55,9 @@ class StepStorage(Storage):
         self.one.write(leaves)
         if previous > id_ - capacity:
             before = previous % capacity
-            for obs, next_obs, by_bytes in self._twins:
-                if by_bytes and next_obs[before].tobytes().startswith(obs[slot].data):
+            for obs, next_obs, a, b, size in self._twins:
+                i, j = slot * size, before * size
+                if size and a[i : i + size].tobytes().startswith(b[j : j + size]):
                     continue
                 if not _same_rows(obs[slot : slot + 1], next_obs[before : before + 1]):
                     break
@@ -69,7 +70,9 @@ class StepStorage(Storage):
         """Write checked leaves. Row i goes on stream i, if `streams` is None."""
         ring, links, rows = self.ring, self.links, len(leaves[0]) if leaves else 0
         ids = np.arange(ring.next_id, ring.next_id + rows, dtype=np.int64)
-        if not rows:
+        if rows == 1:
+            self.add([leaf[0] for leaf in leaves], 0 if streams is None else streams.item())
+        if rows < 2:
             return ids
         ended = np.logical_or(leaves[self._flags], leaves[self._flags + 1])
         previous, changed, heads = links.plan(streams, ids, ended)
@@ -84,7 +87,7 @@ class StepStorage(Storage):
         (joined,) = (previous >= ring.first_id).nonzero()
         before, after = ring.slots(previous.take(joined)), ring.slots(ids.take(joined))
         gaps = after - before
-        for obs, next_obs, _ in self._twins:
+        for obs, next_obs, *_ in self._twins:
             if (same := _same_rows(obs.take(after, 0), next_obs.take(before, 0))) is not True:
                 gaps *= same
         links.gaps[before] = gaps
@@ -139,8 +142,9 @@ class StepStorage(Storage):
         self.readers = {name: fast_path.reader(node, fields) for name, node in self.nodes.items()}
         self.builders = {name: fast_path.builder(node) for name, node in self.nodes.items()}
         # With frames, these are references, which are equal exactly where the stacks are.
-        pairs = [(fields[p].column, fields[f"next_{p}"].column) for p in self.paths["obs"]]
-        self._twins = [(a, b, a.dtype == b.dtype and not a.dtype.hasobject) for a, b in pairs]
+        self._twins = [
+            _twin(fields[p].column, fields[f"next_{p}"].column) for p in self.paths["obs"]
+        ]
 
     def to_state(self) -> dict[str, Any]:
         frames = self._store and self._store.pool.to_state(self._store.pages_in_use())
@@ -153,13 +157,20 @@ class StepStorage(Storage):
             self._store.pool.load(state["frames"])
 
 
+def _twin(obs: Array, next_obs: Array) -> tuple[Any, ...]:
+    """Two columns; then their bytes and the size of a row, if those can be compared as they are."""
+    if obs.dtype != next_obs.dtype or obs.dtype.hasobject or not obs.size:
+        return obs, next_obs, None, None, 0
+    return obs, next_obs, *(c.ravel().view(np.uint8).data for c in (obs, next_obs)), obs[0].nbytes
+
+
 def _same_rows(a: Array, b: Array) -> Any:
     """Which rows are equal, or True if all are. Numbers go by their bits, so NaN equals NaN."""
     if a.dtype.hasobject:
         return np.fromiter(map(_same_object, a, b), bool)
     if a.dtype != b.dtype:
         a, b = (part.astype(np.promote_types(a.dtype, b.dtype)) for part in (a, b))
-    if a.tobytes() == b.tobytes():
+    if a.tobytes().startswith(b.data):
         return True
     row = f"V{a.nbytes // len(a)}"
     return a.reshape(-1).view(row) == b.reshape(-1).view(row)

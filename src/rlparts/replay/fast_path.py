@@ -58,12 +58,14 @@ _WRITE_ONE = """first = ring.next_id
     return first"""
 _WRITE_BATCH = """first, rows = ring.next_id, len({leader})
     start = first % {capacity}
-    if (stop := start + rows) <= {capacity}:
-        slot = slice(start, stop)
-        {copies}
-    else:
-        for column, value in zip(columns, [{values}]):
-            ring.put(column, first, value)
+    try:
+        if (stop := start + rows) <= {capacity}:
+            slot = slice(start, stop)
+            {copies}
+        else:
+            ring.put(columns, [{values}])
+    except ValueError:  # A memoryview copies faster than NumPy, but not from every layout.
+        ring.put(columns, [{values}])
     ring.next_id = stop = first + rows
     return arange(first, stop, 1, int64)"""
 _UNPACK_DICT = """try:
@@ -91,7 +93,7 @@ class _Scope(dict[str, Any]):
 
     def run(self, text: str, *names: str) -> list[Function]:
         scope: dict[str, Any] = dict(
-            self, ndarray=np.ndarray, arange=np.arange, int64=np.dtype(np.int64)
+            self, ndarray=np.ndarray, vdot=np.vdot, arange=np.arange, int64=np.dtype(np.int64)
         )
         exec(_compile(text), scope)
         return [scope.pop(name) for name in names]  # Left in, they would be a reference cycle.
@@ -121,7 +123,8 @@ def writers(
         fit = f"{scope.bind(field.fit)}({name}, {'rows' if batch else None})"
         check.append(f"if not ({_is_ready(scope, name, field, batch)}): {name} = {fit}")
     values = ", ".join(leaves) + ","
-    copies = "; ".join(f"{scope.bind(f.column)}[slot] = {name}" for name, f in leaves.items())
+    targets = [c.data if batch and c.ndim == 1 and not c.dtype.hasobject else c for c in columns]
+    copies = "; ".join(f"{scope.bind(c)}[slot] = {x}" for c, x in zip(targets, leaves, strict=True))
     write = (_WRITE_BATCH if batch else _WRITE_ONE).format(
         capacity=ring.capacity, leader=leader, values=values, copies=copies
     )
@@ -159,7 +162,11 @@ def _is_ready(scope: _Scope, x: str, field: Field, batch: bool) -> str:
         shape = f"{x}.shape == ({', '.join(sizes)})"
         if len(sizes) == 1:
             shape = f"{x}.ndim == 1 and len({x}) == {sizes[0]}"
-        return f"type({x}) is ndarray and {x}.dtype is {scope.bind(dtype)} and {shape}"
+        fits = f"{x}.dtype is {scope.bind(dtype)}"
+        if field.pinned and dtype == np.float32 and type(field) is Field and not batch:
+            # The write rounds float64 by itself, so only overflow has to be ruled out.
+            fits += f" or {x}.dtype is {scope.bind(np.dtype(float))} and vdot({x}, {x}) < 1e76"
+        return f"type({x}) is ndarray and {shape} and ({fits})"
     tests = _python_tests(x, dtype, field.pinned) if field.python else []
     return " or ".join([*tests, f"type({x}) is {scope.bind(dtype.type)}"])
 

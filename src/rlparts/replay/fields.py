@@ -89,7 +89,7 @@ class Field:
         try:
             return check_shape(name, as_array(name, value, PIN_OBJECT), shape, PIN_OBJECT)
         except ValidationError:
-            if rows is not None and isinstance(value, list | tuple):  # Find the row to blame.
+            if rows is not None and isinstance(value, (list, tuple)):  # Find the row to blame.
                 for row, item in enumerate(value):
                     attrs.evolve(self, path=f"{name} in row {row}")._as_array(item, None)
             raise
@@ -97,7 +97,7 @@ class Field:
     def _holds_python_numbers(self, value: Any, rows: int | None) -> bool:
         if rows is None:
             return type(value) in PYTHON_NUMBERS
-        return isinstance(value, list | tuple) and not PYTHON_NUMBERS.isdisjoint(map(type, value))
+        return isinstance(value, (list, tuple)) and not PYTHON_NUMBERS.isdisjoint(map(type, value))
 
     def _cast_to_pin(self, array: Array) -> Array:
         if self.dtype.kind == "f":
@@ -157,7 +157,7 @@ def field_for(path: str, value: Any, pin: np.dtype[Any] | None) -> Field:
     if not (is_numeric(value) or isinstance(value, list)) if pin is None else pin.hasobject:
         return ObjectField(path, (), np.dtype(object), pin is not None, python=True)
     array = as_array(name_of(path), value, PIN_OBJECT)
-    python = isinstance(value, int | float | list) and not isinstance(value, np.generic)
+    python = isinstance(value, (int, float, list)) and not isinstance(value, np.generic)
     return Field(path, array.shape, array.dtype if pin is None else pin, pin is not None, python)
 
 
@@ -166,12 +166,12 @@ def is_numeric(value: Any) -> bool:
     dtype = getattr(value, "dtype", None)
     if isinstance(dtype, np.dtype):
         return dtype.kind in "biuf" or dtype.isbuiltin == 2
-    return isinstance(value, int | float) or hasattr(value, "__array__")
+    return isinstance(value, (int, float)) or hasattr(value, "__array__")
 
 
 def count_rows(path: str, column: Any) -> int:
     """The length of a batch's leading axis."""
-    if not isinstance(column, list | tuple) and not getattr(column, "shape", ()):
+    if not isinstance(column, (list, tuple)) and not getattr(column, "shape", ()):
         raise invalid(name_of(path), "an array or a list with one entry a row", describe(column))
     return len(column)
 

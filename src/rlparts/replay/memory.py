@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 from typing import Any
 
@@ -38,7 +40,7 @@ class Memory:
                 np.empty(nbytes, np.uint8)
             elif nbytes > shutil.disk_usage(self.scratch_dir).free:
                 raise OSError("too little free space")
-            return [self._zeros(shape, np.dtype(dtype)) for shape, dtype in layouts]
+            return [self._zeros(shape, np.dtype(dtype), nbytes) for shape, dtype in layouts]
         except (MemoryError, ValueError, OSError) as error:
             place = (
                 "memory" if self.scratch_dir is None else f"disk in {self.scratch_dir} ({error})"
@@ -48,7 +50,7 @@ class Memory:
                 " be allocated. Lower it, pin smaller dtypes, or pass a `scratch_dir` with room."
             ) from error
 
-    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any], total: int) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         if dtype.hasobject or not nbytes:
             return np.zeros(shape, dtype)
@@ -57,6 +59,11 @@ class Memory:
             return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
         with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
             file.truncate(nbytes)
-            if hasattr(os, "posix_fallocate"):  # A sparse file on a full disk is a bus error.
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), nbytes))
+            mapping = mmap.mmap(file.fileno(), nbytes)
+            if sys.platform == "linux":
+                os.posix_fallocate(file.fileno(), 0, nbytes)  # Or a full disk is a bus error later.
+                # Huge pages read as fast as RAM while cached, but otherwise load 2 MB a row.
+                cached = total < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+                with contextlib.suppress(OSError):  # Advice, which a kernel may not know.
+                    mapping.madvise(mmap.MADV_HUGEPAGE if cached else mmap.MADV_RANDOM)
+            return np.ndarray(shape, dtype, mapping)

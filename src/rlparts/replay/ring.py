@@ -49,11 +49,13 @@ class Ring:
         """Views of a column's stored rows, oldest first."""
         return [column[span] for span in self.spans(self.first_id, self.count)]
 
-    def put(self, column: Array, first_id: int, values: Array) -> None:
-        """Write consecutive ids. Of more than fit, the last stay."""
-        skip = max(0, len(values) - self.capacity)
-        for span in self.spans(first_id + skip, len(values) - skip):
-            column[span] = values[skip : (skip := skip + span.stop - span.start)]
+    def put(self, columns: list[Array], batch: list[Array]) -> None:
+        """Write the next ids, without counting them. Of more than fit, the last stay."""
+        start = max(0, len(batch[0]) - self.capacity)
+        for span in self.spans(self.next_id + start, len(batch[0]) - start):
+            rows = slice(start, start := start + span.stop - span.start)
+            for column, values in zip(columns, batch, strict=True):
+                column[span] = values[rows]
 
     def check_ids(self, ids: Any) -> tuple[Array, Array | None]:
         """Refuse ids never issued. Also gives a mask of those still stored, unless all are."""

@@ -34,6 +34,7 @@ class Storage:
         self.ring, self.spec, self.memory = Ring(capacity), spec, memory
         self.root: Node | None = None
         self.fields: dict[str, Field] = {}
+        self._nodes: dict[str, Node] = {}
         self.priorities: Priorities | None = None
         self.one, self.many = self._writers(batch=False), self._writers(batch=True)
 
@@ -55,7 +56,8 @@ class Storage:
         pin = pin_of(self.spec, path)
         if pin is not None and pin.hasobject:
             return None
-        if path and isinstance(part, list) and (self.root is None or path not in self.containers):
+        known_container = path in self._nodes and path not in self.fields
+        if path and isinstance(part, list) and not known_container:
             return None if batch or list_shape(path, part) else list
         return container_kind(part)
 
@@ -67,7 +69,7 @@ class Storage:
             try:
                 root = root or self.structure(transition, batch=False)
                 leaves = self.one.unpack(transition) if self.root else root.flatten(transition)
-                if not isinstance(transitions, list | tuple):  # A generator may reuse its arrays.
+                if not isinstance(transitions, (list, tuple)):  # A generator may reuse its arrays.
                     leaves = [copy_of("transition", leaf) for leaf in leaves]
             except ValidationError as error:
                 raise ValidationError(f"In row {len(rows)}, {error}") from None
@@ -89,21 +91,25 @@ class Storage:
 
     def split(self, columns: Any) -> list[Any]:
         """Turn a batch into transitions. It need not have the structure of the stored ones."""
+        with contextlib.suppress(ValidationError):
+            arrays = self.many.unpack(columns) if self.root else [None]
+            if all(type(array) is np.ndarray for array in arrays):  # So it does have it.
+                return _split(self._build, dict(zip(self.fields, arrays, strict=True)))
         root = self.structure(columns, batch=True)
         leaves = dict(zip(root.field_paths(), root.flatten(columns), strict=True))
-        _count_rows(leaves)
-        return list(map(fast_path.builder(root), *leaves.values()))
+        return _split(fast_path.builder(root), leaves)
 
     def update(self, ids: Array, stored: Array | None, values: Mapping[Any, Any]) -> list[str]:
         """Overwrite fields of those `ids` that the mask `stored` selects. Gives their paths."""
         if self.root is None:
             return []
-        nodes = {node.path: node for node in self.root.walk()}
-        leaves = dict(_named_leaves(nodes, "", check_instance("values", values, Mapping)))
+        leaves = dict(_named_leaves(self._nodes, "", check_instance("values", values, Mapping)))
         fitted = self._fit(self.root, leaves, len(ids))
-        # Of repeated ids the last wins, which NumPy's assignment does not promise.
-        keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
-        keep = keep if stored is None else keep[stored[keep]]
+        keep: Any = slice(None) if stored is None else stored
+        if 0 in (ids[1:] > ids[:-1]).tobytes():
+            # Of repeated ids the last wins, which NumPy's assignment does not promise.
+            keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+            keep = keep if stored is None else keep[stored[keep]]
         fields, slots = [self.fields[path] for path in leaves], self.ring.slots(ids[keep])
         encoded = [field.encode(value[keep]) for field, value in zip(fields, fitted, strict=True)]
         for field, value in zip(fields, encoded, strict=True):
@@ -157,7 +163,7 @@ class Storage:
                 for span in self.ring.spans(self.ring.first_id, self.ring.count):
                     column[span] = self.fields[field.path].column[span]
         self.root, self.fields = root, fields
-        self.containers = {node.path for node in root.walk() if node.kind}
+        self._nodes = {node.path: node for node in root.walk()}
         self.read, self._build = fast_path.reader(root, fields), fast_path.builder(root)
         self.one, self.many = self._writers(batch=False), self._writers(batch=True)
 
@@ -222,6 +228,11 @@ def _count_rows(leaves: Leaves) -> int:
         if count != rows:
             raise invalid(path, f"{rows} rows, as in {leader}", str(count))
     return rows
+
+
+def _split(build: fast_path.Function, leaves: Leaves) -> list[Any]:
+    _count_rows(leaves)
+    return list(map(build, *leaves.values()))
 
 
 def _no_ids(values: Any) -> Array:

@@ -127,7 +127,7 @@ def container_kind(value: Any) -> type[Any] | None:
 def list_shape(path: str, value: Any, depth: int = 0) -> tuple[int, ...] | None:
     """The shape of a number or of a regular list of numbers; None for anything else."""
     if not isinstance(value, list):
-        return () if isinstance(value, int | float | np.integer | np.floating | np.bool_) else None
+        return () if isinstance(value, (int, float, np.integer, np.floating, np.bool_)) else None
     _check_depth(path, depth)
     shapes = {list_shape(path, item, depth + 1) for item in value} or {()}
     inner = shapes.pop()
@@ -160,7 +160,7 @@ def pack(kind: type[Any], keys: tuple[Any, ...], values: list[Any]) -> Any:
 def _values_of(container: Any, keys: tuple[Any, ...]) -> list[Any]:
     if isinstance(container, Mapping):
         return [container[key] for key in keys]
-    if isinstance(container, list | tuple):
+    if isinstance(container, (list, tuple)):
         return list(container)
     return [getattr(container, key) for key in keys]
 
