@@ -20,7 +20,7 @@ def is_isolated():
 
 
 @contextlib.contextmanager
-def local_ray():
+def local_ray(**environment):
     if not is_isolated():
         raise RuntimeError(REASON)
     import ray
@@ -28,6 +28,7 @@ def local_ray():
     before = dict(os.environ)
     paths = [before.get("PYTHONPATH"), ROOT, ROOT / "examples"]  # For Ray's workers.
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+    os.environ.update(environment)
     try:
         ray.init(
             address="local",

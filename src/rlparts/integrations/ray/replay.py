@@ -203,8 +203,11 @@ class ShardedReplay:
 
     def close(self) -> None:
         """Stop the shards, for every copy and writer. Nothing is saved."""
-        for actor in self._actors if ray.is_initialized() else ():
-            ray.kill(actor)
+        if ray.is_initialized():
+            if replies := [reply for batch in self._local.requested or () for reply in batch]:
+                ray.wait(replies, num_returns=len(replies), timeout=1)  # Else Ray logs a failure.
+            for actor in self._actors:
+                ray.kill(actor)
         self._actors, self._local = [], _Local()
 
     def __enter__(self) -> ShardedReplay:
