@@ -1,0 +1,73 @@
+import ast
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlparts
+
+SOURCE = Path(rlparts.__file__).parent
+BASE = {"validation", "subclassing"}
+MAY_IMPORT = {
+    "validation": set(),
+    "subclassing": set(),
+    "root": BASE | {"root"},
+    "replay": BASE | {"replay"},
+    "episodes": BASE | {"replay", "episodes"},
+    "integrations": BASE | {"replay", "episodes", "integrations", *rlparts.__all__},
+    "__init__": BASE | {"replay", "episodes", "root"},
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in SOURCE.rglob("*.py"):
+        layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for top, *rest in (name.split(".") for name in imports_of(path)):
+            if top == "rlparts":
+                assert rest[0] in MAY_IMPORT[layer], path
+            elif layer != "integrations":
+                assert top in {*sys.stdlib_module_names, "numpy", "attrs"}, path
+
+
+def test_importing_rlparts_loads_no_other_library():
+    program = """import sys, numpy, attrs
+before = set(sys.modules)
+import rlparts
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert set(loaded) <= {"rlparts", "numpy"}
+
+
+@pytest.mark.parametrize(
+    ("extra", "libraries"),
+    [
+        ("gymnasium", ["gymnasium"]),
+        ("torch", ["torch"]),
+        ("ray", ["ray"]),
+        ("sb3", ["stable_baselines3", "torch", "gymnasium"]),
+    ],
+)
+def test_a_missing_library_names_its_extra(extra, libraries, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("rlparts.integrations.")]:
+        monkeypatch.delitem(sys.modules, name)
+    for library in libraries:
+        monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"rlparts\[{extra}\].*pip install"):
+        importlib.import_module(f"rlparts.integrations.{extra}")
+
+
+def test_compression_names_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    with pytest.raises(ModuleNotFoundError, match=r"rlparts\[compress\]"):
+        rlparts.Frames(4, compress=True)
