@@ -1,0 +1,608 @@
+import contextlib
+import copy
+import importlib
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+from rlparts import EpisodeBuffer, Frames, NStep, Sequences, Step, ValidationError
+
+gym = pytest.importorskip("gymnasium")
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper  # noqa: E402
+from gymnasium.vector import AutoresetMode as Mode  # noqa: E402
+
+from rlparts.integrations.gymnasium import record  # noqa: E402
+
+every_mode = pytest.mark.parametrize("mode", list(Mode), ids=lambda mode: mode.name)
+
+
+class Counter(gym.Env):
+    """Episode e shows 100e, 100e + 1, ... and terminates after `length` steps."""
+
+    observation_space = gym.spaces.Discrete(10**6)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length=1):
+        self.length, self.count = length, -100
+
+    def reset(self, *, seed=None, options=None):
+        self.count += 100 - self.count % 100
+        return self.observe(), {}
+
+    def step(self, action):
+        self.count += 1
+        return self.observe(), 1, self.count % 100 == self.length, False, {}
+
+    def observe(self):
+        return self.count
+
+
+class Reusing(Counter):
+    """Gives the same arrays every time, and writes into the action."""
+
+    action_space = gym.spaces.Box(0, 1, (2,))
+
+    def __init__(self, nested):
+        super().__init__(length=3)
+        box, self.array = gym.spaces.Box(0, 1e6, (2,)), np.zeros(2, np.float32)
+        self.observation_space = gym.spaces.Dict(x=box) if nested else box
+        self.obs = {"x": self.array} if nested else self.array
+
+    def step(self, action):
+        action[:] = -1
+        return super().step(action)
+
+    def observe(self):
+        self.array[:] = self.count
+        return self.obs
+
+
+class Nested(Counter):
+    """Has text, a tuple and a dict in its observations, and in its actions."""
+
+    text = gym.spaces.Text(8)
+    observation_space = gym.spaces.Dict(
+        name=text, pair=gym.spaces.Tuple([Counter.observation_space, gym.spaces.Box(0, 1e6, (2,))])
+    )
+    action_space = gym.spaces.Tuple([text, gym.spaces.Dict(move=Counter.action_space)])
+
+    def observe(self):
+        return {"name": f"n{self.count}", "pair": (self.count, np.full(2, self.count, np.float32))}
+
+
+class Textual(Counter):
+    observation_space = Nested.text
+
+    def observe(self):
+        return str(self.count)
+
+
+class Still(Counter):
+    """Its observations never show where an episode ends."""
+
+    def observe(self):
+        return 0
+
+
+class Logged(gym.Wrapper):
+    """The independent log. It sits under the vector env, and so knows nothing of autoreset."""
+
+    def __init__(self, env, log):
+        super().__init__(env)
+        self.log = log
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        self.obs = copy.deepcopy(obs)
+        return obs, info
+
+    def step(self, action):
+        kept_action = copy.deepcopy(action)
+        result = self.env.step(action)
+        obs, self.obs = self.obs, copy.deepcopy(result[0])
+        self.log.append(Step(obs, kept_action, result[1], self.obs, *result[2:4]))
+        return result
+
+
+class ByStream(EpisodeBuffer):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.streams = []
+
+    def append(self, step, stream=0):
+        self.streams.append(stream)
+        return super().append(step, stream)
+
+    def of(self, stream):
+        return [step for step, own in zip(self, self.streams, strict=True) if own == stream]
+
+
+def bits(value):
+    """Arrays by dtype, shape and bytes. Scalars by value, since vector envs turn them to NumPy."""
+    if isinstance(value, dict):
+        return {key: bits(part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return [bits(part) for part in value]
+    return (value.dtype, value.shape, value.tobytes()) if np.ndim(value) else value
+
+
+def moves(buffer):
+    return [(step.obs, step.next_obs) for step in buffer]
+
+
+def window_lengths(buffer):
+    buffer.view = Sequences(10)
+    return buffer.get(np.arange(len(buffer))).mask.sum(1).tolist()
+
+
+def counters(*lengths, mode=Mode.NEXT_STEP, kind=SyncVectorEnv, **options):
+    return kind([partial(Counter, length) for length in lengths], autoreset_mode=mode, **options)
+
+
+def scribble(value):
+    if isinstance(value, dict | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            scribble(part)
+    elif isinstance(value, np.ndarray):
+        value[...] = 0
+
+
+def play_single(env, steps, autoreset=False):
+    rng = np.random.default_rng(0)
+    env.action_space.seed(0)
+    env.reset(seed=0)
+    for _ in range(steps):
+        action = env.action_space.sample()
+        obs, _, terminated, truncated, _ = env.step(action)
+        scribble((obs, action))
+        if ((terminated or truncated) and not autoreset) or rng.random() < 0.03:
+            scribble(env.reset()[0])
+
+
+def play_vector(envs, steps, mode, resets=0.0):
+    """Act at random, write over what the env gives, and with chance `resets` reset some envs."""
+    rng = np.random.default_rng(0)
+    envs.action_space.seed(0)
+    envs.reset(seed=0)
+    for _ in range(steps):
+        actions = envs.action_space.sample()
+        obs, _, terminated, truncated, _ = envs.step(actions)
+        mask = (terminated | truncated) & (mode is Mode.DISABLED)
+        scribble((obs, actions, terminated, truncated))
+        if rng.random() < resets:
+            mask |= rng.random(envs.num_envs) < 0.5
+        if mask.any():
+            scribble(envs.reset(options=None if mask.all() else {"reset_mask": mask})[0])
+
+
+ENVS = {
+    "CartPole": partial(gym.make, "CartPole-v1", max_episode_steps=15),
+    "FrozenLake": partial(gym.make, "FrozenLake-v1", max_episode_steps=6),
+    "Blackjack": partial(gym.make, "Blackjack-v1"),
+    "Pendulum": partial(gym.make, "Pendulum-v1", max_episode_steps=9),
+    "reused array": partial(Reusing, nested=False),
+    "reused dict": partial(Reusing, nested=True),
+    "nested": partial(Nested, 4),
+    "text": partial(Textual, 2),
+}
+every_env = pytest.mark.parametrize("make", ENVS.values(), ids=list(ENVS))
+
+
+@every_env
+@pytest.mark.parametrize("autoreset", [False, True])
+def test_a_single_env_stores_its_log(make, autoreset):
+    log, buffer = [], EpisodeBuffer(1000)
+    env = Logged(make(), log)
+    play_single(record(gym.wrappers.Autoreset(env) if autoreset else env, buffer), 600, autoreset)
+    assert sum(step.terminated or step.truncated for step in log) > 20
+    assert bits(list(buffer)) == bits(log)
+
+
+@every_env
+@every_mode
+@pytest.mark.parametrize("copies", [True, False])
+def test_a_vector_env_stores_its_log(make, mode, copies):
+    log, buffer = [], EpisodeBuffer(1000)
+    envs = SyncVectorEnv([lambda: Logged(make(), log)] * 3, copy=copies, autoreset_mode=mode)
+    play_vector(record(envs, buffer), 120, mode, resets=0.1)
+    assert sum(step.terminated or step.truncated for step in log) > 10
+    assert bits(list(buffer)) == bits(log)
+    assert all(type(env) is Logged for env in envs.envs)
+
+
+@every_mode
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_async_vector_env_stores_what_a_sync_one_does(mode):
+    log, buffer, make = [], EpisodeBuffer(1000), ENVS["CartPole"]
+    twin = SyncVectorEnv([lambda: Logged(make(), log)] * 2, autoreset_mode=mode)
+    play_vector(twin, 100, mode, resets=0.1)
+    with contextlib.closing(AsyncVectorEnv([make] * 2, autoreset_mode=mode)) as envs:
+        play_vector(record(envs, buffer), 100, mode, resets=0.1)
+    assert bits(list(buffer)) == bits(log)
+
+
+def test_the_native_vector_cartpole_stores_real_steps_only():
+    buffer, physics = EpisodeBuffer(1000), gym.make("CartPole-v1").unwrapped
+    play_vector(record(gym.make_vec("CartPole-v1", 4), buffer), 200, Mode.NEXT_STEP)
+    ends = sum(step.terminated for step in buffer)
+    assert ends > 20 and 800 - ends <= len(buffer) <= 804 - ends
+    for step in buffer:
+        physics.reset()
+        physics.state = step.obs
+        next_obs, reward, terminated, _, _ = physics.step(int(step.action))
+        np.testing.assert_allclose(step.next_obs, next_obs, atol=1e-5)
+        assert (step.reward, step.terminated) == (reward, terminated)
+
+
+@every_mode
+def test_the_reset_between_two_episodes_is_no_row(mode):
+    buffer = EpisodeBuffer(10)
+    play_vector(record(counters(1, mode=mode), buffer), 3 if mode is Mode.NEXT_STEP else 2, mode)
+    assert list(buffer) == [
+        Step(0, buffer[0].action, 1, 1, True),
+        Step(100, buffer[1].action, 1, 101, True),
+    ]
+
+
+def test_results_pass_through_unchanged():
+    plain, recorded = (counters(1, 2, mode=Mode.SAME_STEP) for _ in range(2))
+    recorded = record(recorded, EpisodeBuffer(10))
+    np.testing.assert_equal(recorded.reset(), plain.reset())
+    for _ in range(3):
+        np.testing.assert_equal(recorded.step([0, 1]), plain.step([0, 1]))
+
+
+def test_a_reset_ends_the_episode_even_where_observations_do_not_show_it():
+    buffer = EpisodeBuffer(10)
+    env = record(Still(50), buffer, first_stream=3)
+    for _ in range(2):
+        env.reset(), env.step(0), env.step(0)
+    assert window_lengths(buffer) == [2, 1, 2, 1]
+
+
+def test_a_partial_reset_ends_only_the_episodes_that_it_resets():
+    buffer = EpisodeBuffer(10)
+    envs = record(SyncVectorEnv([partial(Still, 50)] * 2), buffer)
+    envs.reset(), envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([True, False])}), envs.step([0, 0])
+    assert window_lengths(buffer) == [1, 2, 1, 1]
+
+
+def test_actions_and_observations_can_be_tensors():
+    torch = pytest.importorskip("torch")
+
+    class Tensors(Counter):
+        observation_space = action_space = gym.spaces.Box(0, 1e6, (1,))
+
+        def observe(self):
+            return torch.tensor([float(self.count)])
+
+    action = torch.ones(1, requires_grad=True) / 2
+    for env, actions in (Tensors(5), action), (SyncVectorEnv([Tensors]), action[None]):
+        buffer = EpisodeBuffer(10)
+        env = record(env, buffer)
+        env.reset(), env.step(actions)
+        assert bits(buffer[0][:4:3]) == bits([np.float32([0]), np.float32([1])])
+        assert bits(buffer[0].action) == bits(np.float32([0.5]))
+
+
+@pytest.mark.parametrize("n", [1, 3, 7])
+def test_n_step_rows_agree_with_stable_baselines3(n):
+    sb3 = pytest.importorskip("stable_baselines3.common.buffers")
+    rng, logs, buffer = (
+        np.random.default_rng(0),
+        [[], [], []],
+        EpisodeBuffer(999, view=NStep(n, 0.9)),
+    )
+
+    def make(log):
+        return Logged(gym.wrappers.TransformReward(ENVS["CartPole"](), lambda _: rng.random()), log)
+
+    envs = SyncVectorEnv([partial(make, log) for log in logs], autoreset_mode=Mode.SAME_STEP)
+    play_vector(record(envs, buffer), 200, Mode.SAME_STEP)
+    for stream, log in enumerate(logs):
+        spaces = envs.single_observation_space, envs.single_action_space
+        peer = sb3.NStepReplayBuffer(999, *spaces, device="cpu", n_steps=n, gamma=0.9)
+        for obs, action, reward, next_obs, terminated, truncated, _ in log:
+            info = {"TimeLimit.truncated": truncated and not terminated}
+            peer.add(obs, next_obs, action, reward, terminated or truncated, [info])
+        theirs, ours = peer._get_samples(np.arange(200)), buffer.get(np.arange(stream, 600, 3))
+        np.testing.assert_array_equal(ours.obs, theirs.observations.numpy())
+        np.testing.assert_array_equal(ours.action, theirs.actions.numpy()[:, 0])
+        np.testing.assert_array_equal(ours.next_obs, theirs.next_observations.numpy())
+        np.testing.assert_allclose(ours.reward, theirs.rewards.numpy()[:, 0], rtol=1e-6)
+        discounts = (theirs.discounts * (1 - theirs.dones)).numpy()[:, 0]
+        np.testing.assert_allclose(ours.discount, discounts, rtol=1e-6)
+        assert 0 in discounts and any(step.truncated and not step.terminated for step in log)
+
+
+# Streams and subclasses
+
+
+@pytest.mark.parametrize("kind", [EpisodeBuffer, ByStream])
+def test_envs_with_their_own_streams_share_a_buffer(kind):
+    buffer = kind(100)
+    first, second = record(counters(9, 9), buffer), record(counters(9), buffer, first_stream=2)
+    third = record(Counter(9), buffer, first_stream=3)
+    first.reset(), second.reset(), third.reset()
+    for _ in range(2):
+        first.step([0, 0]), second.step([0]), third.step(0)
+    assert window_lengths(buffer) == [2] * 4 + [1] * 4
+    assert kind is EpisodeBuffer or buffer.streams == [0, 1, 2, 3] * 2
+
+
+@every_mode
+def test_an_overridden_append_sees_each_step_on_its_stream(mode):
+    logs, buffer = [[], []], ByStream(100)
+    makers = [
+        partial(Logged, Nested(length), log) for length, log in zip((2, 3), logs, strict=True)
+    ]
+    envs = record(SyncVectorEnv(makers, autoreset_mode=mode), buffer, first_stream=5)
+    play_vector(envs, 20, mode)
+    assert bits([buffer.of(5), buffer.of(6)]) == bits(logs)
+
+
+def test_two_envs_can_take_turns_on_a_stream_but_not_mix():
+    buffer = EpisodeBuffer(10)
+    vector, single = record(counters(9, 9), buffer), record(Counter(9), buffer, first_stream=1)
+    elsewhere = record(Counter(9), EpisodeBuffer(10), first_stream=1)
+    vector.reset(), single.reset(), elsewhere.reset(), single.step(0)
+    with pytest.raises(ValidationError, match=r"took stream 1.*first_stream"):
+        vector.step([0, 0])
+    vector.reset(), vector.step([0, 0])
+    assert moves(buffer) == [(0, 1), (100, 101), (100, 101)]
+
+
+def test_a_step_that_the_buffer_refuses_leaves_the_next_one_right():
+    class Picky(EpisodeBuffer):
+        def append(self, step, stream=0):
+            if step.obs == 0:
+                raise ValidationError("not this one")
+            return super().append(step, stream)
+
+    for env, action in (Counter(9), 0), (counters(9), [0]):
+        buffer = Picky(10)
+        env = record(env, buffer)
+        env.reset()
+        with pytest.raises(ValidationError, match="not this one"):
+            env.step(action)
+        env.step(action)
+        assert moves(buffer) == [(1, 2)]
+
+
+def test_a_deep_copy_records_into_its_own_buffer():
+    buffer = EpisodeBuffer(10)
+    env = record(counters(9), buffer)
+    env.reset(), env.step([0])
+    env_copy, buffer_copy = copy.deepcopy((env, buffer))
+    env_copy.step([0])
+    assert (window_lengths(buffer), window_lengths(buffer_copy)) == ([1], [2, 1])
+
+
+# What cannot be recorded
+
+
+@pytest.mark.parametrize(
+    ("env", "buffer", "first_stream", "cause"),
+    [
+        ("CartPole-v1", EpisodeBuffer(1), 0, "env: .*Env"),
+        (Counter(), [], 0, "buffer: .*EpisodeBuffer"),
+        (Counter(), EpisodeBuffer(1), -1, "first_stream"),
+    ],
+)
+def test_bad_arguments_are_named(env, buffer, first_stream, cause):
+    with pytest.raises(ValidationError, match=cause):
+        record(env, buffer, first_stream=first_stream)
+
+
+def test_a_missing_gymnasium_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium", None)
+    monkeypatch.delitem(sys.modules, record.__module__)
+    with pytest.raises(ModuleNotFoundError, match=r"rlparts\[gymnasium\]"):
+        importlib.import_module(record.__module__)
+
+
+@pytest.mark.parametrize(
+    ("make", "action", "cause"),
+    [
+        (Counter, 0, "episode ended"),
+        (partial(counters, 9, 1, mode=Mode.DISABLED), [0, 0], r"ended envs \[1\].*reset_mask"),
+        (lambda: gym.wrappers.TimeLimit(gym.wrappers.Autoreset(Counter(9)), 1), 0, "episode ended"),
+    ],
+)
+def test_a_step_outside_an_episode_is_refused(make, action, cause):
+    buffer = EpisodeBuffer(10)
+    env = record(make(), buffer)
+    with pytest.raises(ValidationError, match="before the first `reset`"):
+        env.step(action)
+    env.reset(), env.step(action)
+    with pytest.raises(ValidationError, match=cause):
+        env.step(action)
+    assert set(moves(buffer)) == {(0, 1)}
+
+
+@pytest.mark.parametrize("failing", ["step", "reset"])
+def test_after_an_env_fails_half_way_only_a_full_reset_goes_on(failing, monkeypatch):
+    buffer, base = EpisodeBuffer(10), counters(9, 9, mode=Mode.SAME_STEP)
+    envs = record(base, buffer)
+    envs.reset()
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(base.envs[1], failing, None)
+        envs.step([0, 0]) if failing == "step" else envs.reset()
+    for call in partial(envs.step, [0, 0]), partial(envs.reset, options={"reset_mask": [0, 1]}):
+        with pytest.raises(ValidationError, match="not finished"):
+            call()
+    envs.reset(), envs.step([0, 0])
+    assert [next_obs - obs for obs, next_obs in moves(buffer)] == [1, 1]
+    assert all(type(env) is Counter for env in base.envs)
+
+
+class Doubled(VectorWrapper):
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return 2 * obs, info
+
+    def step(self, actions):
+        obs, *rest = self.env.step(actions)
+        return 2 * obs, *rest
+
+
+def test_a_wrapper_that_may_miss_final_obs_is_refused_in_same_step_mode_alone():
+    buffer = EpisodeBuffer(10)
+    hidden = gym.wrappers.vector.ClipReward(Doubled(counters(1, mode=Mode.SAME_STEP)), 0, 1)
+    with pytest.raises(ValidationError, match=r"Doubled.*final_obs"):
+        record(hidden, buffer)
+    play_vector(record(Doubled(counters(1)), buffer), 3, Mode.NEXT_STEP)
+    assert moves(buffer) == [(0, 2), (200, 202)]
+
+
+def test_an_observation_wrapper_is_refused_even_if_metadata_let_it_in():
+    base = counters(1, mode=Mode.SAME_STEP)
+    base.metadata = {"autoreset_mode": Mode.NEXT_STEP}
+    with pytest.raises(ValidationError, match=r"TransformObservation.*final_obs"):
+        record(gym.wrappers.vector.TransformObservation(base, np.negative), EpisodeBuffer(10))
+
+
+def test_wrappers_that_keep_observations_work_in_same_step_mode():
+    buffer, wrappers = EpisodeBuffer(10), gym.wrappers.vector
+    envs = wrappers.RecordEpisodeStatistics(counters(1, mode=Mode.SAME_STEP))
+    play_vector(record(wrappers.TransformReward(envs, np.negative), buffer), 2, Mode.SAME_STEP)
+    assert [(s.obs, s.reward, s.next_obs) for s in buffer] == [(0, -1, 1), (100, -1, 101)]
+
+
+def test_final_obs_must_match_the_mode():
+    class ResetsItself(Counter):
+        def step(self, action):
+            obs, *outcome, _ = super().step(action)
+            return self.reset()[0], *outcome, {"final_obs": obs}
+
+    listed = gym.wrappers.vector.DictInfoToList(counters(1, mode=Mode.SAME_STEP))
+    for envs, cause in (listed, "list without it"), (SyncVectorEnv([ResetsItself]), "dict with it"):
+        buffer = EpisodeBuffer(10)
+        with pytest.raises(ValidationError, match=f"final_obs.*{cause}"):
+            play_vector(record(envs, buffer), 1, None)
+        assert not len(buffer)
+
+
+def test_a_mode_that_another_env_left_in_shared_metadata_does_not_count(monkeypatch):
+    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", Mode.NEXT_STEP)
+    with pytest.raises(ValidationError, match=r"autoreset_mode.*got None"):
+        record(gym.vector.VectorEnv(), EpisodeBuffer(10))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_reset_that_an_async_env_would_repeat_is_refused():
+    with contextlib.closing(counters(1, kind=AsyncVectorEnv, shared_memory=False)) as base:
+        envs = record(base, EpisodeBuffer(10))
+        envs.reset(), envs.reset(), envs.step([0])
+        with pytest.raises(ValidationError, match="shared_memory=False"):
+            envs.reset()
+
+
+def test_a_mask_that_a_native_env_may_ignore_is_refused_where_that_matters():
+    buffer = EpisodeBuffer(10)
+    envs = record(gym.make_vec("CartPole-v1", 2, max_episode_steps=2), buffer)
+    envs.reset(seed=0), envs.step(np.array([0, 0]))
+    envs.reset(options={"reset_mask": np.array([True, False])})  # It resets both.
+    envs.step(np.array([0, 0])), envs.step(np.array([0, 0]))
+    assert window_lengths(buffer) == [1, 1, 2, 2, 1, 1]
+    with pytest.raises(ValidationError, match="CartPoleVectorEnv may ignore the mask"):
+        envs.reset(options={"reset_mask": np.array([True, False])})
+
+
+# ALE
+
+
+@pytest.fixture
+def ale():
+    return pytest.importorskip("ale_py")
+
+
+def atari(game, count, **options):
+    from ale_py.vector_env import AtariVectorEnv
+
+    return AtariVectorEnv(game, count, num_threads=1, **options)
+
+
+def assert_stream_replays(steps, game, seed, **options):
+    """Give the same actions to an env of its own, whose resets show in its frame counter."""
+    env = atari(game, 1, **options)
+    obs, info = env.reset(seed=seed)
+    pending = list(steps)
+    while pending:
+        frame = info["episode_frame_number"]
+        next_obs, reward, terminated, truncated, info = env.step(np.array([pending[0].action]))
+        if info["episode_frame_number"] > frame:
+            step = Step(obs[0], pending[0].action, reward[0], next_obs[0], *terminated, *truncated)
+            assert bits(pending.pop(0)) == bits(step)
+        obs = next_obs
+
+
+def test_pong_under_gymnasium_s_own_wrappers_stores_its_log(ale):
+    log, buffer = [], EpisodeBuffer(200, frames=Frames(4))
+    env = gym.make("ALE/Pong-v5", obs_type="grayscale", max_episode_steps=40)
+    env = Logged(gym.wrappers.FrameStackObservation(env, 4), log)
+    play_single(record(env, buffer), 150)
+    assert any(step.truncated for step in log)
+    assert bits(list(buffer)) == bits(log)
+
+
+@pytest.mark.parametrize("mode", [Mode.NEXT_STEP, Mode.SAME_STEP], ids=lambda mode: mode.name)
+@pytest.mark.parametrize(
+    ("game", "options", "batch_size"),
+    [
+        ("pong", {"max_num_frames_per_episode": 300}, 3),
+        ("pong", {"max_num_frames_per_episode": 200}, 2),
+        ("breakout", {"life_loss_info": True}, 3),
+        ("breakout", {"episodic_life": True}, 2),
+    ],
+    ids=["pong", "pong in subsets", "life_loss_info", "episodic_life in subsets"],
+)
+def test_ale_s_vector_env_stores_what_each_game_gives_alone(ale, mode, game, options, batch_size):
+    buffer, rng = ByStream(1000, frames=Frames(4)), np.random.default_rng(0)
+    base = atari(game, 3, batch_size=batch_size, autoreset_mode=mode, **options)
+    envs, ends = record(base, buffer, first_stream=1), 0
+    envs.reset(seed=0)
+    for turn in range(170):
+        actions = rng.integers(1, 4 if game == "pong" else 2, size=batch_size)
+        obs, _, terminated, truncated, _ = (
+            envs.step(actions) if turn % 2 else envs.send(actions) or envs.recv()
+        )
+        ends += (terminated | truncated).sum()
+        scribble((obs, actions))
+    assert sum(step.terminated or step.truncated for step in buffer) == ends >= 3
+    assert len(buffer) >= 170 * batch_size - 1 - ends * (mode is Mode.NEXT_STEP)
+    for env_id in range(3):
+        assert_stream_replays(buffer.of(1 + env_id), game, env_id, **options)
+
+
+def test_ale_s_partial_reset_leaves_the_other_game_s_reset_to_come(ale):
+    buffer, actions = ByStream(100), np.array([0, 0])
+    envs = record(atari("pong", 2, max_num_frames_per_episode=12, noop_max=0), buffer)
+    envs.reset(seed=0)
+    while not envs.step(actions)[3].all():
+        pass
+    stored = len(buffer)
+    obs, _ = envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.step(actions), envs.step(actions)
+    assert buffer.streams[stored:] == [0, 0, 1]
+    np.testing.assert_array_equal(buffer[stored].obs, obs[0])
+
+
+def test_ale_s_calls_out_of_order_are_refused(ale):
+    whole = record(atari("pong", 1), EpisodeBuffer(10))
+    subsets = record(atari("pong", 2, batch_size=1), EpisodeBuffer(10))
+    for envs in whole, subsets:
+        envs.reset()
+        with pytest.raises(ValidationError, match="nothing sent"):
+            envs.recv()
+    whole.send(np.array([0]))
+    with pytest.raises(ValidationError, match="not finished"):
+        whole.send(np.array([0]))
+    for envs in whole, subsets:
+        with pytest.raises(ValidationError, match="in flight"):
+            envs.reset()
+    whole.recv(), whole.reset()
