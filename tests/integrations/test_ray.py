@@ -197,6 +197,18 @@ def test_serials_stay_unique_when_the_machine_loses_what_was_not_synced(tmp_path
     assert new.ids(np.array([9, 10, 200_999]))[1].tolist() == [True, False, False]
 
 
+def test_a_restart_keeps_the_ratio_and_forgets_writes_that_the_checkpoint_lacks(tmp_path):
+    old = Journal(tmp_path / "journal", "run", 0, restarted=False)
+    old.writes["writer"] = [[0, 5, 0], [1, 8, 0]]
+    old.commit()  # As a save does that then dies before its checkpoint is whole.
+    old.note(8, sampled=3)
+    new = Journal(tmp_path / "journal", "run", 5, restarted=True)
+    for journal in old, new:
+        journal._file.close()
+    assert new.writes == {"writer": [[0, 5, 0]]}
+    assert (new.inserted, new.sampled, new.lost) == (8, 3, 3)
+
+
 # Draws
 
 SPLITS = [range(3), range(0), range(3, 20)]  # Uneven, and one shard stays empty.
@@ -233,7 +245,7 @@ def test_prioritized_frequencies_and_weights_match_one_buffer(make):
 
     masses = (abs(errors) + 1e-6) ** 0.7
     values, _, weights = draw(replay, 1500, 8)
-    for drawn in values, next(draw(local, 1500, 8)):
+    for drawn in values, next(draw(local, 1500, 8)), next(draw(replay, 1000, 1)):
         assert_frequencies(drawn, masses / masses.sum())
     expected = (masses[values].min(1, keepdims=True) / masses[values]) ** 0.5
     np.testing.assert_allclose(weights, expected, rtol=1e-6)
@@ -328,6 +340,33 @@ def test_a_users_sampler_draws_whole_batches_from_shards_chosen_by_size(make):
     for skip, size in (1, 1), (0, 3):
         replay.sampler.skip = skip
         assert set(next(draw(replay, 50, size))[:, -1]) == {3 - skip, 15 - skip}
+
+
+def test_a_users_sampler_keeps_its_own_state_in_each_shard(make, tmp_path):
+    def make_buffer():
+        sampler = Newest()
+        try:
+            (tmp_path / "first").mkdir()
+        except FileExistsError:
+            sampler.skip = 1
+        return ReplayBuffer(100, sampler=sampler)
+
+    replay = make(make_buffer, prefetch=50)
+    for number in 0, 1:
+        write(replay, number, [0, 1])
+    assert set(next(draw(replay, 50, 1)).flat) == {0, 1}
+
+
+def test_an_overridden_sample_batch_sees_whole_batches_and_keeps_its_weights(make):
+    class Sized(ReplayBuffer):
+        def sample_batch(self, batch_size, seed=None):
+            batch = super().sample_batch(batch_size, seed)
+            return batch._replace(weights=batch.weights * batch_size)
+
+    replay = make(prioritized(kind=Sized))
+    for number in 0, 1:
+        write(replay, number, [number])
+    assert replay.sample_batch(4).weights.tolist() == [4] * 4
 
 
 class Mirrored(ReplayBuffer):
@@ -650,6 +689,16 @@ def test_the_learner_carries_on_and_open_episodes_end_at_a_crash(make, tmp_path,
     writer.append_batch(walk(2, 4), [0, 0])  # It looks like the saved episode's next step.
     writer.flush()
     assert returns(replay) == {0: 2, 1: 1, 2: 2, 3: 1, 10: 2, 11: 1}
+
+
+def test_writers_that_were_ahead_refill_a_replay_that_a_crash_emptied(make, tmp_path):
+    replay = make(shards=1, checkpoint_dir=tmp_path, samples_per_insert=1, min_rows=10, slack=5)
+    write(replay, 0, range(50))
+    crash(replay, 0)
+    with pytest.warns(RowsLostWarning, match="^50 rows"):
+        assert len(replay) == 0
+    write(replay, 0, range(10))
+    assert everything(replay).data["x"].tolist() == list(range(10))
 
 
 class Row(NamedTuple):
