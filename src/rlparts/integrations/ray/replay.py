@@ -297,7 +297,7 @@ class ShardedReplay:
 
         def issued() -> Array:
             ends = np.array([status.issued for status in self._local.statuses or self._survey()])
-            return np.logical_and(serials >= 0, serials < ends[shards])
+            return np.asarray((serials >= 0) & (serials < ends[shards]))
 
         if not issued().all():
             self._survey()  # They may be newer than the last one.
@@ -305,7 +305,7 @@ class ShardedReplay:
         return array
 
     def _check_errors(self, name: str, errors: Any, rows: int) -> Array:
-        array = check_shape(name, as_floats(name, as_vector(name, errors)), (rows,)).copy()
+        array: Array = check_shape(name, as_floats(name, as_vector(name, errors)), (rows,)).copy()
         try:
             self._probe.update_priorities(np.zeros(rows, np.int64), array)
         except ValidationError as error:
