@@ -112,3 +112,19 @@ def test_frames_never_round():
     assert snapshot(buffer) == before
     first = step([0, 0], [0, 0.5])
     assert filled(EpisodeBuffer(3, frames=Frames(2)), [first])[0] == first
+
+
+@both
+def test_write_back_alone_frees_the_frames_that_it_replaces(compress):
+    buffer = play(EpisodeBuffer(4, frames=Frames(4, compress=compress)), 4, 9, noise)
+    rng = np.random.default_rng(1)
+    for _ in range(200):
+        buffer.update([2], {"obs": [stack := np.stack([noise(rng) for _ in range(4)])]})
+    assert (buffer[2].obs == stack).all() and buffer.nbytes < 200 * 84 * 84
+
+
+def test_a_reused_page_keeps_nothing_of_dropped_frames(tmp_path):
+    buffer = play(EpisodeBuffer(50, frames=Frames(4, compress=True)), 50, 50, noise)
+    buffer.clear()
+    play(buffer, 1, 9, lambda rng: np.zeros((84, 84), np.uint8)).save(tmp_path / "b")
+    assert not np.load(tmp_path / "b")["frames/pages"][0, 2 * 84 * 84 :].any()

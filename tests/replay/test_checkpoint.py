@@ -260,6 +260,8 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_checkpoint(path):
 
 def test_the_file_is_synced_before_it_replaces_the_old_one(path, monkeypatch):
     def full_disk(descriptor):
+        (partial,) = path.parent.glob("*.partial")
+        assert zipfile.is_zipfile(partial)  # Nothing is left in Python's own buffer.
         raise OSError(errno.ENOSPC, "No space left on device")
 
     path.write_text("old")

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import json
 import math
 import os
 import re
-import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
+from rlparts.replay.atomic_file import replacing
 from rlparts.replay.encoding import CHUNK_BYTES, Rows, decode, encode
 from rlparts.validation import Array, ValidationError, describe, invalid
-
-if os.name == "posix":
-    import fcntl
 
 FORMAT = "rlparts checkpoint"
 VERSION = 1
@@ -29,7 +25,7 @@ Path = str | os.PathLike[str]
 
 
 def write(path: Path, state: dict[str, Any], allow_pickle: bool) -> None:
-    with _replacing(_check_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(_check_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
         writer = _Writer(archive, allow_pickle)
         content = json.dumps(writer.add("", state))
         writer.add_text("header", json.dumps({"format": FORMAT, "version": VERSION}))
@@ -82,41 +78,6 @@ class _Writer:
                     members.append(self.add_text(f"{name}/{len(members)}", f"[{','.join(texts)}]"))
                     texts, size = [], 0
         return [*members, self.add_text(f"{name}/{len(members)}", f"[{','.join(texts)}]")]
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[IO[bytes]]:
-    """Write a file that takes the place of `path` only once it is whole and on disk."""
-    for leftover in glob.glob(f"{glob.escape(path)}.{'[0-9a-f]' * 16}.partial"):
-        with contextlib.suppress(OSError), open(leftover, "rb") as file:
-            _claim(file)  # Fails unless its writer is dead.
-            os.unlink(leftover)
-    partial = f"{path}.{os.urandom(8).hex()}.partial"
-    try:
-        with open(partial, "xb") as output:
-            _claim(output)
-            if os.path.exists(path):
-                shutil.copymode(path, partial)
-            yield output
-            output.flush()
-            os.fsync(output.fileno())
-            if os.name != "posix":
-                output.close()  # Windows renames no open file.
-            os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
-    if os.name == "posix":  # The rename is durable only once its directory is.
-        directory = os.open(os.path.dirname(path), os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
-
-
-def _claim(file: IO[bytes]) -> None:
-    if os.name == "posix":
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _check_path(path: Any) -> str:

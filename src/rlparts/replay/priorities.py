@@ -39,7 +39,7 @@ class Priorities:
         self._alpha, self._epsilon = np.array(alpha), np.array(epsilon)
         self._limit = _MAX_MASS ** (1 / max(alpha, 1))
         self._capacity = np.array(ring.capacity)
-        self._highest = 1.0  # The mass of a new row.
+        self.highest = 1.0  # The mass of a new row.
         self._next_id = 0  # Rows from here on have yet to get their mass.
 
     @property
@@ -92,7 +92,7 @@ class Priorities:
             self._catch_up()
             masses = priorities**self._alpha
             self._tree.set(ids % self._capacity, masses)
-            self._highest = max(self._highest, masses.item(masses.argmax()))
+            self.highest = max(self.highest, masses.item(masses.argmax()))
         return len(ids)
 
     def clear(self) -> None:
@@ -105,19 +105,19 @@ class Priorities:
         if self._next_id != ring.next_id:
             first_id = max(self._next_id, ring.first_id)
             for span in ring.spans(first_id, ring.next_id - first_id):
-                self._tree.leaves[span] = self._highest
+                self._tree.leaves[span] = self.highest
                 self._tree.refresh(span)
             self._next_id = ring.next_id
 
     def to_state(self) -> dict[str, Any]:
         self._catch_up()
-        return {"highest": self._highest, "masses": Rows.of(self._ring.stored(self._tree.leaves))}
+        return {"highest": self.highest, "masses": Rows.of(self._ring.stored(self._tree.leaves))}
 
     def load(self, state: Mapping[str, Any]) -> None:
         ring = self._ring
         state["masses"].copy_into(ring.stored(self._tree.leaves))
         for span in ring.spans(ring.first_id, ring.count):
             self._tree.refresh(span)
-        self._highest, self._next_id = check_number("highest", state["highest"], 1), ring.next_id
+        self.highest, self._next_id = check_number("highest", state["highest"], 1), ring.next_id
         if not math.isfinite(self.total()):
             raise ValueError("the priorities are not finite")

@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from rlparts.replay.checkpoint import _replacing
+from rlparts.replay.atomic_file import replacing
 from rlparts.validation import Array
 
 _RESERVE = 2**16  # Serials set aside on disk at a time, so that few writes wait for the disk.
@@ -82,7 +82,7 @@ class Journal:
         reserved = self.issued + _RESERVE
         state = {"run": self.run, "lost": self.lost, "writes": self.writes}
         state |= {"starts": self.starts.tolist(), "reserved": reserved}
-        with _replacing(str(self.path)) as file:
+        with replacing(str(self.path)) as file:
             file.write(self._counters() + json.dumps(state).encode())
         if self._file:
             self._file.close()

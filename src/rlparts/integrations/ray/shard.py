@@ -98,7 +98,7 @@ class Shard:
             self.buffer.update_priorities(ids[kept], updates[1][kept])
         if priorities:
             mass = priorities.total()  # First, as it settles the masses of the rows so far.
-            highest = priorities._highest = max(priorities._highest, highest)
+            highest = priorities.highest = max(priorities.highest, highest)
         counts = journal.issued, journal.inserted, journal.sampled, journal.lost
         return Status(len(self.buffer), mass, highest, len(journal.starts), *counts)
 
