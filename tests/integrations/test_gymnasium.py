@@ -185,6 +185,7 @@ ENVS = {
     "Pendulum": partial(gym.make, "Pendulum-v1", max_episode_steps=9),
     "reused array": partial(Reusing, nested=False),
     "reused dict": partial(Reusing, nested=True),
+    "reused array, truncated": lambda: gym.wrappers.TimeLimit(Reusing(nested=False), 2),
     "nested": partial(Nested, 4),
     "text": partial(Textual, 2),
 }
@@ -271,14 +272,30 @@ def test_a_partial_reset_ends_only_the_episodes_that_it_resets():
     assert window_lengths(buffer) == [1, 2, 1, 1]
 
 
+@every_mode
+def test_ragged_observations_are_stored_in_a_field_pinned_to_object(mode):
+    class Ragged(Counter):
+        observation_space = gym.spaces.Sequence(Counter.observation_space, stack=True)
+
+        def observe(self):
+            return np.full(1 + self.count % 100, self.count)
+
+    log, buffer = [], EpisodeBuffer(100, spec={"obs": object})
+    makers = [partial(Logged, Ragged(length), log) for length in (2, 3)]
+    play_vector(record(SyncVectorEnv(makers, autoreset_mode=mode), buffer), 12, mode)
+    assert bits(list(buffer)) == bits(log)
+
+
 def test_actions_and_observations_can_be_tensors():
     torch = pytest.importorskip("torch")
 
     class Tensors(Counter):
         observation_space = action_space = gym.spaces.Box(0, 1e6, (1,))
 
+        tensor = torch.zeros(1)
+
         def observe(self):
-            return torch.tensor([float(self.count)])
+            return self.tensor.fill_(self.count)
 
     action = torch.ones(1, requires_grad=True) / 2
     for env, actions in (Tensors(5), action), (SyncVectorEnv([Tensors]), action[None]):
@@ -500,6 +517,14 @@ def test_a_reset_that_an_async_env_would_repeat_is_refused():
         envs.reset(), envs.reset(), envs.step([0])
         with pytest.raises(ValidationError, match="shared_memory=False"):
             envs.reset()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_an_async_env_without_shared_memory_can_be_reset_if_it_does_not_reset_itself():
+    buffer, options = EpisodeBuffer(10), {"kind": AsyncVectorEnv, "shared_memory": False}
+    with contextlib.closing(counters(1, mode=Mode.DISABLED, **options)) as base:
+        play_vector(record(base, buffer), 2, Mode.DISABLED)
+    assert moves(buffer) == [(0, 1), (100, 101)]
 
 
 def test_a_mask_that_a_native_env_may_ignore_is_refused_where_that_matters():
