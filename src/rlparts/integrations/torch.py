@@ -1,0 +1,59 @@
+"""Batches as PyTorch tensors."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlparts.replay.fields import is_numeric
+from rlparts.replay.structure import container_kind, keys_of, list_shape, pack, values_of
+from rlparts.validation import as_array, check_flag, import_extra, invalid
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = import_extra("torch", "torch")
+
+
+def to_torch(
+    batch: Any, device: torch.device | str | None = None, *, keep_float64: bool = False
+) -> Any:
+    """Give `batch` in the same containers, with a tensor for each field of numbers.
+
+    float64 becomes float32, as networks expect. Where the dtype stays, a tensor on the CPU shares
+    its array's memory. Text, None and other objects are left as they are.
+    """
+    narrow = keep_float64 is False or not check_flag("keep_float64", keep_float64)
+    return _convert("batch", batch, device, narrow)
+
+
+def _convert(path: str, value: Any, device: Any, narrow: bool) -> Any:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        tensor = _from_array(path, value, narrow)
+    elif (kind := container_kind(value)) and not (value and list_shape(path, value)):
+        keys = keys_of(value)
+        parts = zip(keys, values_of(value, keys), strict=True)
+        return pack(kind, keys, [_convert(f"{path}.{k}", v, device, narrow) for k, v in parts])
+    elif isinstance(value, torch.Tensor):
+        tensor = value.float() if narrow and value.dtype is torch.float64 else value
+    elif kind or is_numeric(value):
+        tensor = _from_array(path, value, narrow)
+    else:
+        return value
+    return tensor if device is None else tensor.to(device)
+
+
+def _from_array(path: str, value: Any, narrow: bool) -> torch.Tensor:
+    array = as_array(path, value)
+    if narrow and array.dtype.char in "dg":
+        try:
+            with np.errstate(over="raise"):
+                array = array.astype(np.float32)
+        except FloatingPointError:
+            remedy = "Pass keep_float64=True."
+            raise invalid(path, "values that float32 holds", "larger ones", remedy) from None
+    try:
+        return torch.from_numpy(array if array.flags.behaved else array.copy())
+    except ValueError:  # Just as a tensor cannot be read-only, it cannot run backwards.
+        return torch.from_numpy(array.copy())

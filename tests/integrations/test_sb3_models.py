@@ -1,0 +1,250 @@
+"""The adapter and `PrioritizedDQN` under real models."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from rlparts import Frames, Prioritized, Uniform, ValidationError
+
+pytest.importorskip("stable_baselines3")
+import gymnasium as gym
+import torch
+from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecNormalize
+
+from rlparts.integrations.sb3 import PrioritizedDQN, SB3ReplayBuffer
+from tests.benchmarks.sb3_learning import stacked_pong
+
+ALGORITHMS = [DQN, PrioritizedDQN, SAC, TD3]
+# Stable-Baselines3 says this of every custom buffer class.
+IGNORED_N_STEPS = pytest.mark.filterwarnings("ignore:`n_steps=")
+
+
+def model_of(algorithm, env=None, options=None, **settings):
+    defaults = {
+        "replay_buffer_class": SB3ReplayBuffer,
+        "replay_buffer_kwargs": options,
+        "buffer_size": 5000,
+        "learning_starts": 20,
+        "batch_size": 16,
+        "policy_kwargs": {"net_arch": [16]},
+        "seed": 0,
+        "device": "cpu",
+    }
+    env = env or ("CartPole-v1" if issubclass(algorithm, DQN) else "Pendulum-v1")
+    return algorithm("MlpPolicy", env, **defaults | settings)
+
+
+def parameters(model):
+    return model.policy.parameters_to_vector()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_same_seed_repeats(algorithm):
+    runs = (model_of(algorithm, options={"n_steps": 3}, seed=seed).learn(40) for seed in (0, 0, 1))
+    first, again, other = map(parameters, runs)
+    assert np.array_equal(first, again) and not np.array_equal(first, other)
+
+
+@pytest.mark.parametrize("n_envs", [1, 4])
+def test_a_second_learn_joins_no_episodes(n_envs):
+    env = make_vec_env("Pendulum-v1", n_envs)
+    model = model_of(SAC, env, {"n_steps": 3}, learning_starts=1000)
+    model.learn(4 * n_envs).learn(2 * n_envs).learn(2 * n_envs, reset_num_timesteps=False)
+    lengths = model.replay_buffer.buffer.get(np.arange(8 * n_envs)).mask.sum(1)
+    assert lengths.reshape(8, n_envs).T.tolist() == [[3, 3, 2, 1, 3, 3, 2, 1]] * n_envs
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_saved_model_and_buffer_go_on_training(algorithm, tmp_path):
+    model = model_of(algorithm, options={"n_steps": 2}, gamma=0.9).learn(32)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    loaded = algorithm.load(tmp_path / "model", model.get_env(), device="cpu")
+    assert (loaded.replay_buffer.n_steps, loaded.replay_buffer.gamma) == (2, 0.9)
+    loaded.load_replay_buffer(tmp_path / "replay")
+    expected, batch = (side.replay_buffer.sample_batch(32) for side in (model, loaded))
+    torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+    loaded.learn(8, reset_num_timesteps=False)
+    assert loaded.replay_buffer.size() == 40
+    assert not np.array_equal(parameters(loaded), parameters(model))
+
+
+@IGNORED_N_STEPS
+def test_n_steps_and_gamma_default_to_the_models():
+    replay = model_of(SAC, n_steps=4, gamma=0.5).replay_buffer
+    assert (replay.n_steps, replay.gamma) == (4, 0.5)
+
+
+@IGNORED_N_STEPS
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({"n_steps": 3, "gamma": 0.99}, {"gamma": 0.9}, "gamma: expected the model's 0.9"),
+        ({"n_steps": 3}, {"n_steps": 5}, "n_steps: expected the model's 5"),
+        ({"n_steps": 1}, {"n_steps": 5}, "n_steps: expected the model's 5"),
+        ({}, {"optimize_memory_usage": True}, "optimize_memory_usage.*frames"),
+    ],
+)
+def test_settings_that_disagree_with_the_model_are_errors(options, settings, message):
+    with pytest.raises(ValidationError, match=message):
+        model_of(DQN, options=options, **settings)
+
+
+def test_a_buffer_saved_with_another_gamma_is_not_loaded(tmp_path):
+    model_of(DQN, options={"n_steps": 3}, gamma=0.9).learn(8).save_replay_buffer(tmp_path / "r")
+    model = model_of(DQN, gamma=0.99)
+    with open(tmp_path / "r.pkl", "rb") as file, pytest.raises(ValidationError, match="gamma"):
+        model.load_replay_buffer(file)
+    assert model.replay_buffer.size() == 0
+
+
+@pytest.mark.parametrize("algorithm", [DQN, SAC, TD3])
+def test_priorities_under_an_algorithm_that_ignores_them_are_an_error(algorithm):
+    with pytest.raises(ValidationError, match="PrioritizedDQN"):
+        model_of(algorithm, options={"sampler": Prioritized()}).learn(30)
+
+
+def test_prioritized_dqn_refuses_a_buffer_without_priorities(tmp_path):
+    with pytest.raises(ValidationError, match="sampler"):
+        model_of(PrioritizedDQN, options={"sampler": Uniform()})
+    with pytest.raises(ValidationError, match="replay_buffer_class"):
+        model_of(PrioritizedDQN, replay_buffer_class=ReplayBuffer)
+    with pytest.raises(ValidationError, match="final_beta"):
+        model_of(PrioritizedDQN, final_beta=2)
+    for kind, message in ((None, "SB3ReplayBuffer"), (SB3ReplayBuffer, "Prioritized")):
+        model_of(DQN, replay_buffer_class=kind).save_replay_buffer(tmp_path / "replay")
+        model = model_of(PrioritizedDQN)
+        model.load_replay_buffer(tmp_path / "replay")
+        with pytest.raises(ValidationError, match=message):
+            model.learn(30)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_without_weights_a_prioritized_step_is_the_stock_step(n_steps):
+    def trained(algorithm):
+        env = VecNormalize(make_vec_env("CartPole-v1", 2))
+        settings = {
+            "learning_starts": 1000,
+            "learning_rate": lambda left: 0.01 + left,
+            "gamma": 0.8,
+        }
+        settings["policy_kwargs"] = {"net_arch": [16], "optimizer_class": torch.optim.SGD}
+        options = {"n_steps": n_steps, "sampler": Prioritized(alpha=0)}
+        model = model_of(PrioritizedDQN, env, options, max_grad_norm=0.5, **settings).learn(200)
+        replay = model.replay_buffer
+        replay.sample = lambda size, env: replay.sample_batch(size, env).data
+        algorithm.train(model, 3, 32)
+        return parameters(model), model._n_updates, model.logger.name_to_value["train/loss"]
+
+    torch.testing.assert_close(trained(PrioritizedDQN), trained(DQN), rtol=1e-6, atol=1e-7)
+
+
+def test_the_weights_scale_the_loss_and_the_errors_become_priorities():
+    sampler = Prioritized(alpha=1, beta=1, epsilon=0)
+    model = model_of(PrioritizedDQN, options={"sampler": sampler}, learning_starts=1000).learn(40)
+    buffer, priorities = model.replay_buffer.buffer, np.arange(1.0, 41)
+    buffer.update_priorities(np.arange(40), priorities)
+    rows, ids, weights = copy.deepcopy(model.replay_buffer).sample_batch(16)
+    with torch.no_grad():
+        values = model.q_net(rows.observations)[range(16), rows.actions[:, 0]].numpy()
+        best = model.q_net_target(rows.next_observations).numpy().max(1)
+    errors = abs(1 + 0.99 * best * (rows.dones[:, 0] == 0).numpy() - values)
+    huber = np.where(errors < 1, errors**2 / 2, errors - 0.5)
+    model.train(1, 16)
+    assert weights.min() < 0.5
+    loss = model.logger.name_to_value["train/loss"]
+    assert loss == pytest.approx((huber * weights[:, 0].numpy()).mean(), rel=1e-5)
+    priorities[ids] = errors
+    _, drawn, weights = buffer.sample_batch(4000)
+    assert np.isin(ids, drawn).any()
+    np.testing.assert_allclose(weights, priorities[drawn].min() / priorities[drawn], rtol=1e-4)
+
+
+def test_beta_is_annealed_on_a_copy_and_starts_again_after_loading(tmp_path):
+    betas, sampler = [], Prioritized(beta=0.2)
+
+    def note(local, _):
+        betas.append(local["self"].replay_buffer.buffer.sampler.beta)
+        return True
+
+    model = model_of(PrioritizedDQN, options={"sampler": sampler}, final_beta=0.8, train_freq=15)
+    model.learn(100, note)
+    assert [betas[0], betas[30], betas[90]] == pytest.approx([0.2, 0.38, 0.74])
+    assert (model.replay_buffer.buffer.sampler.beta, sampler.beta) == (0.8, 0.2)
+    model.save(tmp_path / "model")
+    loaded = PrioritizedDQN.load(tmp_path / "model")
+    assert (loaded.initial_beta, loaded.final_beta) == (0.2, 0.8)
+
+
+def test_prioritized_dqn_takes_n_steps_with_dict_observations_and_no_warning():
+    env = gym.make("CartPole-v1")
+    space = gym.spaces.Dict(state=env.observation_space)
+    env = gym.wrappers.TransformObservation(env, lambda obs: {"state": obs}, space)
+    model = PrioritizedDQN("MultiInputPolicy", env, buffer_size=200, n_steps=3, seed=0).learn(120)
+    assert model.replay_buffer.sample_batch(64).data.discounts.min() == pytest.approx(0.99**3)
+    assert model._n_updates == 5
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PrioritizedDQN])
+def test_dqn_learns_cartpole(algorithm):
+    settings = {"learning_rate": 3e-3, "batch_size": 64, "target_update_interval": 100}
+    model = model_of(
+        algorithm, None, {"n_steps": 5}, policy_kwargs={"net_arch": [64, 64]}, **settings
+    )
+    env, best = make_vec_env("CartPole-v1", 5, seed=0), 0
+    while best < 100 and model.num_timesteps < 10_000:  # A random policy lasts about 22 steps.
+        model.learn(1000, reset_num_timesteps=False)
+        best = max(best, evaluate_policy(model, env, 5)[0])
+    assert best >= 100
+
+
+def test_sac_learns_to_hold_the_pendulum_up():
+    class NearTheTop(gym.Wrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=seed, options={"x_init": 0.2, "y_init": 0.2})
+
+    settings = {
+        "learning_rate": 5e-3,
+        "batch_size": 64,
+        "gamma": 0.9,
+        "tau": 0.05,
+        "ent_coef": 0.01,
+    }
+    making = {"wrapper_class": NearTheTop, "env_kwargs": {"max_episode_steps": 20}}
+    env, test_env = (make_vec_env("Pendulum-v1", 4, seed=seed, **making) for seed in (0, 10))
+    model = model_of(SAC, env, policy_kwargs={"net_arch": [32, 32]}, **settings)
+    before = best = evaluate_policy(model, test_env, 8)[0]
+    while best < -1 and model.num_timesteps < 8000:
+        model.learn(400, reset_num_timesteps=False)
+        best = max(best, evaluate_policy(model, test_env, 8)[0])
+    assert before < -10 and best >= -1
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_cnn_trains_on_pong_frames_in_a_seventh_of_the_memory(compress, tmp_path):
+    pytest.importorskip("ale_py")
+    pytest.importorskip("zstandard")
+
+    class WithStockTwin(SB3ReplayBuffer):
+        def add(self, *call):
+            stock.add(*call)
+            super().add(*call)
+
+    options = {"frames": Frames(4, compress=compress), "scratch_dir": tmp_path}
+    settings = {"replay_buffer_class": WithStockTwin, "replay_buffer_kwargs": options}
+    env = stacked_pong(2, max_episode_steps=90)
+    model = DQN("CnnPolicy", env, buffer_size=400, learning_starts=390, seed=0, **settings)
+    stock = ReplayBuffer(400, model.observation_space, model.action_space, "cpu", 2)
+    before = parameters(model)
+    buffer = model.learn(400).replay_buffer.buffer
+    assert not np.array_equal(parameters(model), before)
+    steps = buffer.get(np.arange(400))
+    assert steps.truncated.sum() == 4 and buffer.scratch_dir == str(tmp_path)
+    assert np.array_equal(steps.obs, stock.observations.reshape(400, 4, 84, 84))
+    assert np.array_equal(steps.next_obs, stock.next_observations.reshape(400, 4, 84, 84))
+    assert buffer.nbytes * (30 if compress else 7) <= 2 * stock.observations.nbytes
