@@ -1,3 +1,5 @@
+import collections
+
 import numpy as np
 import pytest
 
@@ -76,6 +78,9 @@ def cyclic():
         [2**63 + 1, -1],
         2**70,
         np.ma.array([1, 2], mask=[0, 1]),
+        [np.ones(2), np.ma.array([1, 2], mask=[0, 1])],
+        np.array([2**53 + 1, 0.5], object),
+        collections.deque([2**53 + 1, 0.5]),
         cyclic(),
     ],
 )

@@ -1,11 +1,15 @@
-"""The base that lets any kind of subclass keep its attributes through pickle and deepcopy."""
+"""The base that keeps a component whole under any kind of subclass, plain or attrs."""
+
+from __future__ import annotations
 
 from types import MemberDescriptorType
 from typing import Any
 
+import attrs
+
 
 class Subclassable:
-    """Copies every attribute, whether it lives in a slot or in the instance's dict."""
+    """Keeps the checks of redeclared fields, and every attribute through pickle and deepcopy."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -13,6 +17,17 @@ class Subclassable:
             # `attrs.define` writes a pair that keeps the declared fields and drops the rest.
             if getattr(vars(cls).get(name), "__module__", "").startswith("attr."):
                 delattr(cls, name)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Not in `__init_subclass__`, which runs before attrs has read the class.
+        own = {field.name: field for field in getattr(cls, "__attrs_attrs__", ())}
+        for base in cls.__mro__:
+            if base.__module__.startswith("rlparts."):
+                for field in vars(base).get("__attrs_attrs__", ()):
+                    redeclared = own[field.name].converter is not field.converter
+                    if redeclared and field.converter:
+                        setattr(cls, field.name, _Checked(field))
+        return super().__new__(cls)
 
     def __getstate__(self) -> dict[str, Any]:
         slots = {
@@ -26,3 +41,15 @@ class Subclassable:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             object.__setattr__(self, name, value)  # Frozen fields too.
+
+
+class _Checked:
+    """Checks writes to a field as its first declaration did. Reads find it in the instance."""
+
+    def __init__(self, field: Any) -> None:
+        self._field = field
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        if self._field.on_setattr is attrs.setters.frozen and self._field.name in vars(instance):
+            raise attrs.exceptions.FrozenAttributeError
+        vars(instance)[self._field.name] = self._field.converter(value)

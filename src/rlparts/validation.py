@@ -6,10 +6,13 @@ result may share memory with the input: callers only read it.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import numbers
+import operator
 import reprlib
+from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from types import ModuleType
@@ -136,52 +139,56 @@ def as_array(name: str, value: Any, remedy: str = "") -> Array:
     if type(value) is np.ndarray and value.dtype in REAL_DTYPES:
         return value
     try:
-        array = _to_numpy(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise invalid(name, "real numbers in a regular array", describe(value), remedy) from error
-    if isinstance(value, (list, tuple)) and array.dtype.kind == "f" and array.size:
-        _refuse_rounded_integers(name, value, array, remedy)
-    return array
+        return _to_numpy(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        got = f"{describe(value)}: {str(error).partition('.')[0]}"
+        raise invalid(name, "real numbers in a regular array", got, remedy) from error
 
 
 def _to_numpy(value: Any) -> Array:
-    first, depth = value, 0
-    while isinstance(first, (list, tuple)) and first:  # NumPy can hang on a list that holds itself.
-        first, depth = first[0], depth + 1
-        if depth > MAX_DEPTH:
-            raise ValueError(f"nested more than {MAX_DEPTH} deep")
     if hasattr(value, "detach"):  # A torch tensor.
         try:
             value = value.numpy(force=True)
         except TypeError:  # NumPy has no bfloat16, and float32 holds every one of them.
             value = value.float().numpy(force=True)
+    elif isinstance(value, (list, tuple, deque)):
+        value = _from_list(value)
     elif hasattr(value, "mask") and np.ma.is_masked(value):
         raise ValueError("masked entries have no value")
-    try:
-        array = np.asarray(value)
-    except (TypeError, RuntimeError):  # A list with such tensors in it.
-        array = np.asarray([_to_numpy(item) for item in value])
+    array = np.asarray(value)
     if array.dtype in REAL_DTYPES:
         return array
-    if array.dtype == object and isinstance(value, np.ndarray):
-        array = np.asarray(value.tolist())
+    if array.dtype == object and array.ndim:
+        array = _from_list(array.tolist())
     if array.dtype.isbuiltin == 2:  # JAX's bfloat16 and its like.
         array = array.astype(np.float32, casting="safe")
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"dtype {array.dtype}")
+        raise TypeError(f"its dtype is {array.dtype}")
     return array.astype(array.dtype.type, copy=False)  # In the machine's byte order.
 
 
-def _refuse_rounded_integers(name: str, value: Any, array: Array, remedy: str) -> None:
-    """NumPy makes floats of a list such as [2**53 + 1, 0.5] without a word."""
-    if array.itemsize < 8 or (size := abs(array)).item(size.argmax()) < 2.0**53:
-        return
+def _from_list(items: Any) -> Array:
+    first, depth = items, 0
+    while isinstance(first, (list, tuple, deque)) and first:
+        first, depth = first[0], depth + 1
+        if depth > MAX_DEPTH:  # NumPy can hang on a list that holds itself.
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    # NumPy would drop the masks of masked arrays, and fails on some tensors.
+    if hasattr(first, "__array__") and not isinstance(first, np.generic):
+        plain = {np.ndarray}.issuperset(map(type, items))
+        items = items if plain else [_to_numpy(item) for item in items]
+    array = np.asarray(items)
+    if array.dtype.kind != "f" or array.itemsize < 8 or not array.size:
+        return array
+    if (size := abs(array)).item(size.argmax()) < 2.0**53:
+        return array
+    # It makes floats of lists such as [2**53 + 1, 0.5] and [2**63 + 1, 5], without a word.
     for where in np.argwhere((size >= 2.0**53) & (size <= 2.0**64)):
-        item = value
-        for index in where:
-            item = item[index]
-        if int(item) != int(array[tuple(where)]):
-            raise invalid(name, "numbers that one dtype holds exactly", describe(value), remedy)
+        if int(functools.reduce(operator.getitem, where, items)) != int(array[tuple(where)]):
+            if (array == size.round()).all() and size.max() <= 2.0**64:
+                return np.array(items, np.uint64)
+            raise ValueError("no one dtype holds them all exactly")
+    return array
 
 
 def as_floats(name: str, value: Any) -> Array:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -90,12 +92,29 @@ def test_a_pin_on_obs_rounds_next_obs_too():
         n_step(3, spec={"obs": np.float32, "next_obs": float})
 
 
+FLIP = itertools.cycle([False, True])
+
+
 class Opaque:
     pass
 
 
+def unpicklable(k, kind=type("Local", (), {})):  # noqa: B008
+    value = kind()
+    value.cells = np.arange(k)
+    return value
+
+
 @pytest.mark.parametrize(
-    "make", [str, lambda k: np.arange(k), lambda k: {"k": np.full(2, k)}, lambda k: [Opaque(), k]]
+    "make",
+    [
+        str,
+        lambda k: np.arange(k),
+        lambda k: {"k": np.full(2, k)},
+        lambda k: [Opaque(), k],
+        lambda k: dict(sorted({"a": np.ones(k), "b": np.nan}.items(), reverse=bool(next(FLIP)))),
+        unpicklable,
+    ],
 )
 def test_object_observations_link_by_value(make):
     steps = [step(make(a), make(b)) for a, b in ((1, 2), (2, 3), (4, 5))]
@@ -141,8 +160,13 @@ def test_append_episode_leaves_open_episodes_open(observations):
         (lambda b: b.append(step(0, 1), 2**20), "stream"),
         (lambda b: b.append_batch(Step([0], [0], [0.5], [1], [0]), [0, 1]), "streams"),
         (lambda b: b.append_batch(Step([0], [0], [0.5], [1], [0]), [-1]), "streams"),
+        (lambda b: b.append_batch(Step([0], [0], [0.5], [1], [0]), [2**20]), "streams"),
+        (lambda b: b.append_episode((0, 1), [0], [1], terminated=True), "could be either"),
         (lambda b: b.append_batch(Step([0], [0], [0.5], [1], [0]), [True]), "streams"),
-        (lambda b: b.append_episode([0, 1], [0, 0], [1, 1], terminated=True), "one more"),
+        (
+            lambda b: b.append_episode([0, 1], [0, 0], [1, 1], terminated=True),
+            "obs: expected 3 entries",
+        ),
         (lambda b: b.append_episode([0, 1, 2], [0], [1, 1], terminated=True), "action"),
         (lambda b: b.extend([step(0, 1), (1, 2)]), "Step"),
         (lambda b: setattr(b, "view", 3), "view"),
@@ -178,3 +202,52 @@ def test_batches_are_the_callers_own(view):
     arrays = [*data.steps[:6], data.mask] if isinstance(view, Sequences) else data[:5]
     assert all(array.flags.c_contiguous and array.flags.writeable for array in arrays)
     assert len((buffer.get([]).steps if isinstance(view, Sequences) else buffer.get([])).obs) == 0
+
+
+def test_end_episode_ends_that_stream_alone():
+    buffer = n_step(2)
+    buffer.append_batch(Step(*np.zeros((5, 3))))
+    buffer.end_episode(1)
+    buffer.append_batch(Step(*np.zeros((5, 3))))
+    assert lengths(buffer) == [2, 1, 2, 1, 1, 1]
+
+
+def test_streams_in_lockstep_still_notice_a_reset():
+    buffer = n_step(2)
+    for obs in ([0, 10], [1, 11], [2, 50]):
+        buffer.append_batch(Step(obs, [0, 0], [1, 1], np.add(obs, 1), [False, False]))
+    assert lengths(buffer) == [3, 2, 2, 1, 1, 1]
+
+
+def test_append_episode_keeps_time_apart_from_a_list_of_agents():
+    def pair(k):
+        return [np.array([k]), np.array([-k])]
+
+    buffer = n_step(2)
+    buffer.append_episode(
+        np.arange(3), [pair(1), pair(2)], [1, 1], terminated=True, extras=[pair(3), pair(4)]
+    )
+    assert_same(
+        [(step.action, step.extras) for step in buffer], [(pair(1), pair(3)), (pair(2), pair(4))]
+    )
+
+
+def test_ragged_tensors_link_by_value():
+    torch = pytest.importorskip("torch")
+    buffer = n_step(3, spec={"obs": object})
+    buffer.append_episode([torch.arange(k) for k in range(4)], [0] * 3, [1] * 3, terminated=True)
+    assert lengths(buffer) == [3, 2, 1]
+
+
+def test_restore_brings_back_an_assigned_view(tmp_path):
+    saved = n_step(5, [step(0, 1)])
+    saved.view = Sequences(2)
+    for _ in range(2):
+        saved.save(tmp_path / "b")
+        saved = n_step(5)
+        saved.restore(tmp_path / "b")
+        assert saved.view == Sequences(2)
+    other = n_step(4, [step(7, 8)])
+    with pytest.raises(ValidationError, match="view"):
+        other.restore(tmp_path / "b")
+    assert other[0].obs == 7 and other.view.n == 4

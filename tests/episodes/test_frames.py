@@ -128,3 +128,20 @@ def test_a_reused_page_keeps_nothing_of_dropped_frames(tmp_path):
     buffer.clear()
     play(buffer, 1, 9, lambda rng: np.zeros((84, 84), np.uint8)).save(tmp_path / "b")
     assert not np.load(tmp_path / "b")["frames/pages"][0, 2 * 84 * 84 :].any()
+
+
+@pytest.mark.parametrize("first", [np.int64, np.float32])
+def test_a_first_batch_that_widens_one_stack_widens_both(first):
+    steps = [
+        step(np.zeros(2, first), np.array([0, 1], first)),
+        step(np.array([0, 1], first), np.array([1, 0.1])),
+    ]
+    buffer = EpisodeBuffer(3, frames=Frames(2))
+    buffer.extend(steps)
+    assert read_all(buffer).next_obs.tolist() == [[0, 1], [1, 0.1]] and lengths(buffer) == [2, 1]
+
+
+def test_a_batch_beyond_the_capacity_stores_no_frames_for_what_it_drops():
+    buffer = EpisodeBuffer(3, frames=Frames(2))
+    buffer.extend([step([k, k + 1], [k + 1, k + 2]) for k in range(1000)])
+    assert buffer.nbytes < 500 and buffer[0].obs == [997, 998] and lengths(buffer) == [3, 2, 1]

@@ -86,3 +86,17 @@ def test_observations_need_both_goals():
             hindsight([Step(obs, 0, 0, obs, False)])
     with pytest.raises(ValidationError, match="strategy"):
         Hindsight(reward, "next")
+
+
+def test_dtypes_do_not_depend_on_the_draw():
+    buffer = hindsight(walk(3, 5, goal=np.int8(9)), ratio=0.5)
+    batches = [buffer.sample_batch(1).data for _ in range(20)]
+    assert len({(data.reward.dtype, data.obs["desired_goal"].dtype) for data in batches}) == 1
+
+
+def test_a_flag_written_back_splits_the_episode_for_goals_too():
+    buffer = hindsight(walk(3, 6), "final")
+    buffer.sample(1)
+    buffer.update([0], {"truncated": [True]})
+    goals = {(row.obs["achieved_goal"], row.obs["desired_goal"]) for row in buffer.sample(50)}
+    assert goals == {(3, 4), (4, 6), (5, 6)}

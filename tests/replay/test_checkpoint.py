@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import typing
 import zipfile
 
 import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Uniform, ValidationError
+from rlparts.replay.atomic_file import replacing
 from tests.helpers import assert_same, filled, snapshot
 from tests.replay.test_subclassing import Counting
 
@@ -291,3 +293,26 @@ def test_save_is_streamed(path):
     restored = ReplayBuffer(6000)
     restored.restore(path)
     assert_same(restored[::499], buffer[::499])
+
+
+def test_classes_of_one_name_are_told_apart(path):
+    class First:
+        class Row(typing.NamedTuple):
+            x: int
+
+    class Second:
+        class Row(typing.NamedTuple):
+            x: int
+
+    for kind in (First.Row, Second.Row):
+        filled(ReplayBuffer(1), [kind(1)]).save(path)
+        restored = ReplayBuffer(1)
+        restored.restore(path)
+        assert type(restored[0]) is kind
+
+
+def test_a_save_leaves_one_that_is_under_way_alone(path):
+    with replacing(str(path)) as slower:
+        example().save(path)
+        slower.write(b"last")
+    assert path.read_bytes() == b"last"

@@ -96,13 +96,21 @@ class Fixed(Sampler):
 
 
 def test_a_users_sampler_is_sorted_along_with_its_weights():
-    batch = filled(ReplayBuffer(3, sampler=Fixed(([2, 0], [0.5, 1]))), range(4)).sample_batch(2)
-    assert (batch.ids.tolist(), batch.weights.tolist()) == ([1, 3], [1, 0.5])
+    batch = filled(ReplayBuffer(3, sampler=Fixed(([2, 0], [0.5, 0]))), range(4)).sample_batch(2)
+    assert (batch.ids.tolist(), batch.weights.tolist()) == ([1, 3], [0, 0.5])
 
 
 @pytest.mark.parametrize(
     "result",
-    [[0, 1], ([0, 2], None), ([-1, 0], None), ([0], None), ([0, 1], [1]), ([0, 1], [1, np.nan])],
+    [
+        [0, 1],
+        ([0, 2], None),
+        ([-1, 0], None),
+        ([0], None),
+        ([0, 1], [1]),
+        ([0, 1], [1, np.nan]),
+        ([0, 1], [1, -1]),
+    ],
 )
 def test_a_users_sampler_is_checked(result):
     buffer = filled(ReplayBuffer(3, sampler=Fixed(result)), range(2))

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -14,6 +15,7 @@ from hypothesis.extra import numpy as hnp
 
 from rlparts import ReplayBuffer, ValidationError
 from tests.helpers import assert_same, filled, plain, snapshot
+from tests.replay.test_subclassing import Counting
 
 
 def refused(buffer, call, *args, match):
@@ -334,3 +336,60 @@ def test_columns_are_freed_without_the_cycle_collector():
         assert narrow() is None and wide() is None
     finally:
         gc.enable()
+
+
+def test_a_number_is_not_broadcast_over_a_batch():
+    buffer = filled(ReplayBuffer(9), [(1.0, 1.0)])
+    refused(buffer, buffer.append_batch, (np.ones(2), 1.0), match=r"1: expected shape \(2,\)")
+
+
+def test_unsigned_hashes_go_in_together():
+    buffer = ReplayBuffer(9)
+    buffer.extend([2**63 + 1, 5])
+    assert list(buffer) == [2**63 + 1, 5]
+
+
+def test_an_error_in_rounding_leaves_no_half_written_row():
+    buffer = filled(ReplayBuffer(1, spec={1: np.float32}), [(1, np.ones(2))])
+    refused(buffer, buffer.append, (2, np.array([1e39, 5])), match="pinned")
+    with np.errstate(all="raise"), contextlib.suppress(FloatingPointError):
+        buffer.append((2, np.array([1e-60, 5])))
+    assert plain(buffer[0]) in (plain((1, [1, 1])), plain((2, [0, 5])))
+
+
+class Labelled:
+    """Like a pandas frame: an array to NumPy, but indexed and iterated by label."""
+
+    shape = (3, 2)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.arange(6).reshape(3, 2)
+
+    def __getitem__(self, label):
+        return {0: "first", 1: "second"}[label]
+
+
+def test_labelled_tables_are_read_by_row():
+    for buffer in (ReplayBuffer(9), Counting(9)):
+        buffer.append_batch({"x": Labelled()})
+        assert_same(list(buffer), [{"x": [0, 1]}, {"x": [2, 3]}, {"x": [4, 5]}])
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, Counting])
+def test_other_threads_go_on_while_extend_waits_for_its_iterator(kind):
+    def rows():
+        yield {"a": 1, "b": 2}
+        other = threading.Thread(target=buffer.append, args=({"b": 4, "a": 3},))
+        other.start()
+        other.join(20)
+        assert not other.is_alive()
+
+    buffer = kind(9)
+    buffer.extend(rows())
+    assert sorted((row["a"], row["b"]) for row in buffer) == [(1, 2), (3, 4)]
+
+
+def test_short_lists_are_checked_like_arrays():
+    buffer = filled(ReplayBuffer(2), [{"x": [0.5, 1.5]}] * 2)
+    for bad in ([0.5], [0.5, "1"], [0.5, None], [0.5, 2**53 + 1], [[0.5], [1.5]]):
+        refused(buffer, buffer.append, {"x": bad}, match="x: expected")

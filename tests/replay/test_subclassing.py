@@ -5,7 +5,7 @@ import attrs
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, ReplayBuffer, Step, ValidationError
+from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Step, ValidationError
 from tests.helpers import filled
 
 
@@ -95,3 +95,27 @@ def test_unknown_keywords_and_structural_changes_are_refused():
             call()
     with pytest.raises(AttributeError):
         buffer.capacity = 3
+
+
+@pytest.mark.parametrize("slots", [True, False])
+def test_redeclared_fields_keep_their_checks(slots):
+    @attrs.define(slots=slots)
+    class Sharp(Prioritized):
+        alpha: float = 1.0
+        epsilon: float = 0.01
+
+    @attrs.define(slots=slots)
+    class Small(EpisodeBuffer):
+        capacity: int = 2.0
+        sampler: object = attrs.Factory(Sharp)
+
+        def __attrs_post_init__(self):
+            self.note = "does not call super"
+
+    buffer = copy.deepcopy(filled(Small(), [Step(k, 0, 0, k + 1, False) for k in range(3)]))
+    assert len(buffer) == 2 and buffer.update_priorities([1], [5]) == 1
+    for make in (lambda: Sharp(epsilon=-1), lambda: Small(0)):
+        with pytest.raises(ValidationError):
+            make()
+    with pytest.raises(AttributeError):
+        buffer.sampler.alpha = 0.5

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -14,12 +14,13 @@ from rlparts.episodes.hindsight import Hindsight
 from rlparts.episodes.links import MAX_STREAMS, NO_STEP
 from rlparts.episodes.step import Step, check_step
 from rlparts.episodes.storage import StepStorage
-from rlparts.episodes.views import SequenceRow, View
+from rlparts.episodes.views import VIEWS, SequenceRow, View
 from rlparts.episodes.window import Window
 from rlparts.replay import fast_path
 from rlparts.replay.buffer import ReplayBuffer
-from rlparts.replay.fields import count_rows
+from rlparts.replay.fields import as_rows, count_rows
 from rlparts.replay.memory import Memory
+from rlparts.replay.structure import Node
 from rlparts.validation import (
     Array,
     as_integers,
@@ -59,10 +60,13 @@ class EpisodeBuffer(ReplayBuffer):
         kw_only=True,
         **checked(check_instance, "hindsight", Hindsight, optional=True, fixed=True),
     )
-    # Declared again so that it is built after the fields above.
-    _storage: StepStorage = attrs.field(
-        init=False, repr=False, default=attrs.Factory(lambda s: s._new_storage(), takes_self=True)
-    )
+    _first_view: str = attrs.field(init=False, repr=False, default="")
+    if TYPE_CHECKING:
+        _storage: StepStorage = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        self._first_view = repr(self.view)
 
     def append(self, step: Step, stream: int = 0) -> int:
         """Store a copy of `step` as the next one on `stream`, and give its id."""
@@ -80,19 +84,21 @@ class EpisodeBuffer(ReplayBuffer):
             keywords = {"stream": stream}
             return self._append_each((step, keywords) for step in self._iterate(transitions))
         steps: Iterable[Step] = (check_step("step", step) for step in self._iterate(transitions))
+        stacked = self._storage.stack(list(steps) if type(transitions) is list else steps)
         with self._lock:
-            leaves = self._storage.check_rows(list(steps) if type(transitions) is list else steps)
+            leaves = self._storage.check_stacked(*stacked)
             return self._storage.add_batch(leaves, np.full(len(leaves[0]) if leaves else 0, stream))
 
     def append_batch(self, steps: Step, streams: Any = None) -> Array:
         """Store a `Step` of `[B, ...]` fields. Row i goes on stream i, or on `streams[i]`."""
-        steps = check_step("steps", steps)
+        steps = steps if type(steps) is Step else check_step("steps", steps)
         rows = count_rows("terminated", steps.terminated)
         if steps.truncated is False:
-            steps = Step(*steps[:5], np.zeros(rows, bool), steps.extras)
+            steps = Step._make((*steps[:5], np.zeros(rows, bool), steps.extras))
         if streams is not None:
             streams = check_shape("streams", as_integers("streams", streams), (rows,))
-            if rows and not 0 <= extremes(streams)[0] <= extremes(streams)[1] < MAX_STREAMS:
+            low, high = extremes(streams) if rows else (0, 0)
+            if low < 0 or high >= MAX_STREAMS:
                 ok = (streams >= 0) & (streams < MAX_STREAMS)
                 require("streams", streams, ok, f"0 to {MAX_STREAMS - 1}")
         elif rows > MAX_STREAMS:
@@ -112,32 +118,40 @@ class EpisodeBuffer(ReplayBuffer):
         Each argument is a list with one entry a step, or has a leading axis on every field.
         Unless `terminated`, the last step is truncated.
         """
-        length = count_rows("rewards", rewards)
+        length, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
         last = np.arange(length) == length - 1
-        flags = (
-            (last, last & False) if check_flag("terminated", terminated) else (last & False, last)
-        )
+        flags = last & terminated, last & (not terminated)
         with self._lock:
-            storage = self._storage
-            observations, actions = (
-                storage.transpose("obs", observations),
-                storage.transpose("action", actions),
+            storage, stream = self._storage, self._storage.links.idle_stream()
+            obs, next_obs = (
+                self._entries("obs", observations, length + 1, s) for s in np.s_[:-1, 1:]
             )
-            node = storage.structure(observations, batch=True, path="obs")
-            leaves, build = node.flatten(observations), fast_path.builder(node)
-            for path, leaf in zip(node.field_paths(), leaves, strict=True):
-                if count_rows(path, leaf) != length + 1:
-                    expected = f"{length + 1}, one more than the rewards"
-                    raise invalid("observations", expected, f"{len(leaf)} for {path}")
-            obs, next_obs = (build(*(leaf[k : length + k] for leaf in leaves)) for k in (0, 1))
-            steps = Step(
-                obs, actions, rewards, next_obs, *flags, storage.transpose("extras", extras)
-            )
-            stream = storage.links.idle_stream()
+            actions = self._entries("action", actions, length)
+            extras = extras if extras is None else self._entries("extras", extras, length)
+            steps = Step(obs, actions, rewards, next_obs, *flags, extras)
             try:
-                return self.append_batch(steps, np.full(length, stream))
+                if list not in (type(obs), type(actions), type(extras)):
+                    return self.append_batch(steps, np.full(length, stream))
+                columns = [
+                    part if type(part) is list else storage.split(part, name) or [part] * length
+                    for name, part in steps._asdict().items()
+                ]
+                return self.extend(list(map(Step, *columns)), stream)
             finally:
                 self.end_episode(stream)
+
+    def _entries(self, path: str, value: Any, count: int, part: slice = slice(None)) -> Any:
+        """Check that an argument of `append_episode` has `count` entries, and slice them."""
+        if type(value) is tuple and len(value) == count and not self._storage.is_container(path):
+            got = f"a tuple of {count}, which could be either"
+            raise invalid(path, "one entry a step, or one array a field", got, "Pass a list.")
+        node = Node(path) if isinstance(value, list) else self._storage.structure(value, True, path)
+        leaves = list(map(as_rows, node.field_paths(), node.flatten(value)))
+        for leaf in leaves:
+            if len(leaf) != count:
+                remedy = "Give T + 1 observations, and T of the rest, for T rewards."
+                raise invalid(path, f"{count} entries", str(len(leaf)), remedy)
+        return fast_path.builder(node)(*(leaf[part] for leaf in leaves))
 
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
@@ -147,13 +161,12 @@ class EpisodeBuffer(ReplayBuffer):
 
     def _read(self, ids: Array, rng: np.random.Generator | None) -> Any:
         """`get` passes no `rng`, and so gives the goals that were stored."""
-        hindsight = rng and self.hindsight
-        if not self.view and not hindsight:
+        if self.view is None and self.hindsight is None:
             return super()._read(ids, rng)
         view = self.view or _STEPS
         window = Window(self._storage, ids, view.length)
-        if hindsight and rng:
-            hindsight.relabel(window, rng)
+        if self.hindsight and rng:
+            self.hindsight.relabel(window, rng)
         return view.read(window)
 
     def _read_rows(self, ids: Array, rng: np.random.Generator | None) -> list[Any]:
@@ -173,18 +186,30 @@ class EpisodeBuffer(ReplayBuffer):
             columns.append(value)
         return list(map(type(batch), *columns))
 
-    def _read_can_fail(self) -> bool:
-        return self.hindsight is not None
-
     def _settings(self) -> dict[str, Any]:
         frames, hindsight = self.frames, self.hindsight
         return super()._settings() | {
             "kind": "EpisodeBuffer",
-            "view": self.view and repr(self.view),
             "frames": frames
             and [frames.stack, frames.axis, frames.path_in("obs"), frames.compress],
             "hindsight": hindsight and [hindsight.strategy, hindsight.ratio],
         }
+
+    def _small_state(self) -> dict[str, Any]:
+        view: Any = self.view
+        current = view and [type(view).__name__, *attrs.astuple(view)]
+        return super()._small_state() | {"view": {"first": self._first_view, "current": current}}
+
+    def _become(self, storage: Any, small_state: Mapping[str, Any]) -> None:
+        """A view that the saved buffer was built with gives way to the one it had come to."""
+        super()._become(storage, small_state)
+        first, current = small_state["view"]["first"], small_state["view"]["current"]
+        if self._small_state()["view"]["current"] != current:
+            if repr(self.view) != first:
+                remedy = "Build the buffer with that view, and assign another after `restore`."
+                raise invalid("view", f"{first}, as in the checkpoint", repr(self.view), remedy)
+            self.view = current and VIEWS[current[0]](*current[1:])
+        self._first_view = first
 
     def _empty_storage(self, memory: Memory) -> StepStorage:
         return StepStorage(self.capacity, self.spec, memory, self.frames, bool(self.hindsight))

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from rlparts.episodes.frame_pool import FramePool, PackedFramePool
+from rlparts.episodes.links import NO_STEP
 from rlparts.replay.fields import Field
 from rlparts.replay.memory import Memory
 from rlparts.replay.ring import Ring
@@ -86,6 +87,20 @@ class FrameStore:
         second = self.add(next_obs, first)
         self._newest[stream] = id_, second
         return first[1], second[1]
+
+    def share_batch(self, obs: Array, next_obs: Array, streams: Array, previous: Array) -> Array:
+        """Give `[2, B, stack]` references for the next ids."""
+        rows, first_id = len(obs), self._ring.next_id
+        references = np.zeros((2, rows, self.stack), np.int64)
+        skipped = max(0, rows - self._ring.capacity)  # These would be dropped at once.
+        self.prepare(rows)
+        for row in range(skipped, rows):
+            before = (
+                NO_STEP if skipped and previous[row] < first_id + skipped else previous.item(row)
+            )
+            shared = self.share(obs[row], next_obs[row], streams.item(row), before, first_id + row)
+            references[0, row], references[1, row] = shared
+        return references
 
     def prepare(self, steps: int) -> None:
         """Call before each write, while the columns hold every reference that is in use."""

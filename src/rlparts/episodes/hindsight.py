@@ -46,24 +46,22 @@ class Hindsight:
         """Give all the steps of a chosen window one new goal, and the outcome under that goal."""
         storage, batch_size = window.storage, window.slots.shape[1]
         rows = np.flatnonzero(rng.random(batch_size) < self.ratio)
-        if not len(rows):
-            return
         achieved, desired = (storage.fields[f"next_{path}"] for path in (ACHIEVED, DESIRED))
         ids = storage.episodes.pick(window.slots[0, rows], self.strategy, rng.random(len(rows)))
-        goals = achieved.take(storage.ring.slots(ids))
-        window.goals = rows, goals
+        goals, rewards = achieved.take(storage.ring.slots(ids)), window.over_time("reward")
+        # The dtypes of a batch must not depend on what was drawn.
+        rewards = rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
+        window.goals, window.replaced["reward"] = (rows, goals), rewards
+        if not len(rows):
+            return
         slots, length = window.slots[:, rows].ravel(), len(window.slots)
 
         def under_new_goals(function: GoalFunction) -> Any:
             return function(achieved.take(slots), np.concatenate([goals] * length))
 
-        rewards = window.over_time("reward")
         new = as_array("reward_fn's result", under_new_goals(self.reward_fn))
         check_shape("reward_fn's result", new, (len(slots), *rewards.shape[2:]))
-        if rewards.dtype.kind != "f":
-            rewards = rewards.astype(np.promote_types(rewards.dtype, new.dtype))
         rewards[:, rows] = new.reshape(length, len(rows), *new.shape[1:])
-        window.replaced["reward"] = rewards
         if self.terminated_fn:
             name, before = "terminated_fn's result", (achieved.take(slots), desired.take(slots))
             at_old_goal = as_mask(name, self.terminated_fn(*before), slots.shape)

@@ -37,7 +37,7 @@ class Links:
 
     def plan(self, streams: Array | None, ids: Array, ended: Array) -> tuple[Array, Any, Array]:
         """For steps about to be written: the step before each, and which heads become what."""
-        heads = np.where(ended, NO_STEP, ids)
+        heads = np.where(ended, NO_STEP, ids) if 1 in ended.tobytes() else ids
         if streams is None:
             self.make_room(len(ids) - 1)
             return self.heads[: len(ids)], slice(len(ids)), heads
@@ -50,6 +50,20 @@ class Links:
         previous[order[1:][again]] = heads[order[:-1][again]]
         last = order[np.append(~again, True)]
         return previous, streams[last], heads[last]
+
+    def pairs(self, previous: Array, ids: Array) -> tuple[Any, Any, Any]:
+        """For steps just written whose predecessor is stored: its slot, theirs, and the gap."""
+        ring, rows = self.ring, len(ids)
+        first_id = ring.next_id - rows
+        slot = first_id % ring.capacity
+        if (
+            rows <= slot <= ring.capacity - rows
+            and previous.tobytes() == np.arange(first_id - rows, first_id).tobytes()
+        ):
+            return slice(slot - rows, slot), slice(slot, slot + rows), rows  # Streams in lockstep.
+        (joined,) = (previous >= ring.first_id).nonzero()
+        before, after = ring.slots(previous.take(joined)), ring.slots(ids.take(joined))
+        return before, after, after - before
 
     def follow(self, slots: Array, length: int) -> Array:
         """Give `[length, B]` slots: each step and its successors. The last one there is repeats."""
@@ -70,10 +84,13 @@ class Links:
         cut_short = np.logical_and(self.gaps.take(window[-1]), hops < length - 1)
         return None if 1 in cut_short.tobytes() else window
 
-    def cut(self, ids: Array) -> None:
-        """End episodes at these steps."""
-        self.gaps[self.ring.slots(ids)] = 0
+    def cut(self, ids: Array) -> bool:
+        """End episodes at these steps. Tells whether that splits any in two."""
+        slots = self.ring.slots(ids)
+        splits = bool(self.gaps[slots].any())
+        self.gaps[slots] = 0
         self.heads[np.isin(self.heads, ids)] = NO_STEP
+        return splits
 
     def to_state(self) -> dict[str, Any]:
         return {"gaps": Rows.of(self.ring.stored(self.gaps)), "heads": Rows.of([self.heads])}

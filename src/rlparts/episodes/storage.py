@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import pickle
 from collections.abc import Mapping
 from types import NoneType
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlparts.episodes.episode_index import EpisodeIndex
+from rlparts.episodes.equality import same_rows
 from rlparts.episodes.frames import FrameField, Frames, FrameStore
 from rlparts.episodes.links import NO_STEP, Links
 from rlparts.episodes.step import ACHIEVED, DESIRED, FLAGS, check_fields, step_spec
@@ -24,15 +23,15 @@ from rlparts.validation import Array
 
 
 class StepStorage(Storage):
-    """With `goals`, observations must have the fields that hindsight needs."""
+    """If it `relabels`, observations must have the fields that hindsight needs."""
 
     def __init__(
-        self, capacity: int, spec: Spec, memory: Memory, frames: Frames | None, goals: bool
+        self, capacity: int, spec: Spec, memory: Memory, frames: Frames | None, relabels: bool
     ) -> None:
         super().__init__(capacity, step_spec(spec), memory)
         self.links = Links(self.ring, memory)
         self.episodes = EpisodeIndex(self.links)
-        self._frames, self._goals = frames, goals
+        self._frames, self.relabels = frames, relabels
         self._stack_paths = [frames.path_in("obs"), frames.path_in("next_obs")] if frames else []
         self._store: FrameStore | None = None
 
@@ -59,7 +58,7 @@ class StepStorage(Storage):
                 i, j = slot * size, before * size
                 if size and a[i : i + size].tobytes().startswith(b[j : j + size]):
                     continue
-                if not _same_rows(obs[slot : slot + 1], next_obs[before : before + 1]):
+                if not same_rows(obs[slot : slot + 1], next_obs[before : before + 1]):
                     break
             else:
                 links.gaps[before] = id_ - previous
@@ -76,20 +75,16 @@ class StepStorage(Storage):
             return ids
         ended = np.logical_or(leaves[self._flags], leaves[self._flags + 1])
         previous, changed, heads = links.plan(streams, ids, ended)
-        if store := self._store:
-            store.prepare(rows)
-            (i, j), names = self._stacks, range(rows) if streams is None else streams.tolist()
-            shared = map(store.share, leaves[i], leaves[j], names, previous.tolist(), ids.tolist())
-            leaves[i], leaves[j] = np.array(list(shared)).swapaxes(0, 1)
+        if self._store:
+            (i, j), names = self._stacks, np.arange(rows) if streams is None else streams
+            leaves[i], leaves[j] = self._store.share_batch(leaves[i], leaves[j], names, previous)
         for span in ring.spans(ring.next_id, min(rows, ring.capacity)):
             links.gaps[span] = 0
         self.many.write(leaves)
-        (joined,) = (previous >= ring.first_id).nonzero()
-        before, after = ring.slots(previous.take(joined)), ring.slots(ids.take(joined))
-        gaps = after - before
+        before, after, gaps = links.pairs(previous, ids)
         for obs, next_obs, *_ in self._twins:
-            if (same := _same_rows(obs.take(after, 0), next_obs.take(before, 0))) is not True:
-                gaps *= same
+            if (same := same_rows(_rows(obs, after), _rows(next_obs, before))) is not True:
+                gaps = gaps * same
         links.gaps[before] = gaps
         links.heads[changed] = heads
         return ids
@@ -103,8 +98,8 @@ class StepStorage(Storage):
         if not set(FLAGS).isdisjoint(paths):
             ids = ids if stored is None else ids[stored]
             flags = [self.fields[flag].take(self.ring.slots(ids)) for flag in FLAGS]
-            self.links.cut(ids[np.logical_or(*flags)])
-            self.episodes = EpisodeIndex(self.links)
+            if self.links.cut(ids[np.logical_or(*flags)]):
+                self.episodes = EpisodeIndex(self.links)
         return paths
 
     def clear(self) -> None:
@@ -120,17 +115,16 @@ class StepStorage(Storage):
 
     def _design(self, root: Node, first: Leaves) -> dict[str, Field]:
         fields = super()._design(root, first)
-        check_fields(fields, self._stack_paths + [ACHIEVED, DESIRED] * self._goals)
-        if self._frames:  # The two stacks share frames, and so a dtype.
-            obs, next_obs = (fields[path] for path in self._stack_paths)
-            obs.dtype = next_obs.dtype = np.promote_types(obs.dtype, next_obs.dtype)
+        check_fields(fields, self._stack_paths + [ACHIEVED, DESIRED] * self.relabels)
         return fields
 
     def _install(self, root: Node, fields: dict[str, Field]) -> None:
         store = self._store
         if self._frames and not store:
-            store = FrameStore(self._frames, fields[self._stack_paths[0]], self.ring, self.memory)
-            for f in [fields[path] for path in self._stack_paths]:
+            obs, next_obs = (fields[path] for path in self._stack_paths)
+            obs.dtype = next_obs.dtype = np.promote_types(obs.dtype, next_obs.dtype)  # One pool.
+            store = FrameStore(self._frames, obs, self.ring, self.memory)
+            for f in (obs, next_obs):
                 fields[f.path] = FrameField(f.path, f.shape, f.dtype, f.pinned, f.python, store)
         super()._install(root, fields)
         if store:
@@ -157,30 +151,12 @@ class StepStorage(Storage):
             self._store.pool.load(state["frames"])
 
 
+def _rows(column: Array, slots: Array | slice) -> Array:
+    return column[slots] if isinstance(slots, slice) else column.take(slots, 0)
+
+
 def _twin(obs: Array, next_obs: Array) -> tuple[Any, ...]:
     """Two columns; then their bytes and the size of a row, if those can be compared as they are."""
     if obs.dtype != next_obs.dtype or obs.dtype.hasobject or not obs.size:
         return obs, next_obs, None, None, 0
     return obs, next_obs, *(c.ravel().view(np.uint8).data for c in (obs, next_obs)), obs[0].nbytes
-
-
-def _same_rows(a: Array, b: Array) -> Any:
-    """Which rows are equal, or True if all are. Numbers go by their bits, so NaN equals NaN."""
-    if a.dtype.hasobject:
-        return np.fromiter(map(_same_object, a, b), bool)
-    if a.dtype != b.dtype:
-        a, b = (part.astype(np.promote_types(a.dtype, b.dtype)) for part in (a, b))
-    if a.tobytes().startswith(b.data):
-        return True
-    row = f"V{a.nbytes // len(a)}"
-    return a.reshape(-1).view(row) == b.reshape(-1).view(row)
-
-
-def _same_object(a: Any, b: Any) -> bool:
-    """`==` alone fails on arrays, on NaN, and on copies of objects that do not define it."""
-    with contextlib.suppress(ValueError, RuntimeError):
-        if (a == b) is True:
-            return True
-    with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-        return pickle.dumps(a) == pickle.dumps(b)
-    return False

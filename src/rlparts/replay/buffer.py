@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -40,7 +41,6 @@ from rlparts.validation import (
 T = TypeVar("T")
 Seed: TypeAlias = "int | np.random.Generator | None"
 
-_ONES = np.ones(4096, np.float32)  # Copying from these is quicker than `np.ones`.
 _ITERATION_BYTES = 2**18
 _FROZEN = attrs.setters.frozen
 
@@ -53,8 +53,10 @@ class Batch(NamedTuple):
     weights: Array
 
 
-def _check_seed(seed: Any) -> np.random.Generator:
-    return as_generator("seed", seed)
+@functools.lru_cache(4)
+def _ones(size: int) -> Array:
+    """Copying these is quicker than `np.ones`."""
+    return np.ones(size, np.float32)
 
 
 def _check_sampler(sampler: Sampler | None) -> Sampler:
@@ -71,7 +73,7 @@ class ReplayBuffer(Subclassable):
 
     capacity: int = attrs.field(**checked(check_count, "capacity", fixed=True))
     rng: np.random.Generator = attrs.field(
-        default=None, alias="seed", converter=_check_seed, kw_only=True, repr=False
+        default=None, alias="seed", kw_only=True, repr=False, **checked(as_generator, "seed")
     )
     sampler: Sampler = attrs.field(
         default=None, converter=_check_sampler, kw_only=True, on_setattr=_FROZEN
@@ -82,9 +84,14 @@ class ReplayBuffer(Subclassable):
     )
     _lock: threading.RLock = attrs.field(init=False, repr=False, factory=threading.RLock)
     _in_append: bool = attrs.field(init=False, repr=False, default=False)
-    _storage: Storage = attrs.field(
-        init=False, repr=False, default=attrs.Factory(lambda s: s._new_storage(), takes_self=True)
-    )
+
+    def __attrs_post_init__(self) -> None:
+        self._storage = self._new_storage()
+
+    @functools.cached_property
+    def _storage(self) -> Storage:
+        """For a subclass whose own `__attrs_post_init__` does not call ours."""
+        return self._new_storage()
 
     # Writing
 
@@ -100,9 +107,9 @@ class ReplayBuffer(Subclassable):
         """Store all of `transitions` or, on an error, none. Gives their ids."""
         if type(self).append is not ReplayBuffer.append:
             return self._append_each((item, {}) for item in self._iterate(transitions))
+        stacked = self._storage.stack(self._iterate(transitions))
         with self._lock:
-            leaves = self._storage.check_rows(self._iterate(transitions))
-            return self._storage.write_batch(leaves)
+            return self._storage.write_batch(self._storage.check_stacked(*stacked))
 
     def append_batch(self, columns: Any) -> Array:
         """Store a transition whose every field has a leading axis, as rows. Gives their ids."""
@@ -142,15 +149,19 @@ class ReplayBuffer(Subclassable):
 
     def _append_each(self, rows: Iterable[tuple[Any, dict[str, Any]]]) -> Array:
         """Send `(transition, keywords)` pairs through a subclass's `append`."""
-        with self._lock:
-            if self._in_append:
-                remedy = "Call `super().append` once for each transition."
-                raise invalid("append", "an override that ends", "one that calls itself", remedy)
-            self._in_append = True
-            try:
-                ids: list[Any] = [self.append(row, **keywords) for row, keywords in rows]
-            finally:
-                self._in_append = False
+        ids: list[Any] = []
+        for row, keywords in rows:
+            with self._lock:
+                if self._in_append:
+                    remedy = "Call `super().append` once for each transition."
+                    raise invalid(
+                        "append", "an override that ends", "one that calls itself", remedy
+                    )
+                self._in_append = True
+                try:
+                    ids.append(self.append(row, **keywords))
+                finally:
+                    self._in_append = False
         return np.array([id_ for id_ in ids if id_ is not None], np.int64)
 
     # Reading
@@ -162,9 +173,7 @@ class ReplayBuffer(Subclassable):
     def sample_batch(self, batch_size: int, seed: Seed = None) -> Batch:
         """Make the same draw as `sample`, with one array a field."""
         data, ids, weights = self._draw(batch_size, seed, self._read)
-        if weights is None:
-            size = len(ids)
-            weights = _ONES[:size].copy() if size <= 4096 else np.ones(size, np.float32)
+        weights = _ones(len(ids)).copy() if weights is None else weights
         return tuple.__new__(Batch, (data, ids, weights))
 
     def get(self, ids: Any) -> Any:
@@ -182,36 +191,37 @@ class ReplayBuffer(Subclassable):
     ) -> tuple[T, Array, Array | None]:
         if type(batch_size) is not int or batch_size < 1:
             batch_size = check_count("batch_size", batch_size)
-        with self._lock:
-            storage, sampler, rng = self._storage, self.sampler, self.rng
-            if seed is not None:
-                rng = generator_for(sampler, seed)
+        before = None
+        self._lock.acquire()
+        try:
+            storage, sampler = self._storage, self.sampler
             count = storage.ring.count
+            rng = self.rng if seed is None else generator_for(sampler, seed)
             if not count:
                 raise invalid(
-                    "batch_size", "at most the 0 rows stored", f"{batch_size}: it is empty"
+                    "batch_size", "at most the 0 rows of an empty buffer", str(batch_size)
                 )
             built_in = type(sampler).draw in BUILT_IN_DRAWS
             # Only users' code can fail after random numbers were drawn.
-            before = None if built_in and not self._read_can_fail() else _state_of(rng)
-            try:
-                draw = sampler.draw(count, batch_size, rng, storage.priorities)
-                indices, weights = draw if built_in else check_draw(draw, count, batch_size)
-                ids = storage.ring.ids(indices)
-                return read(ids, rng), ids, weights
-            except BaseException:
-                if before is not None:
-                    rng.bit_generator.state = before
-                raise
+            if (storage.relabels or not built_in) and isinstance(rng, np.random.Generator):
+                before = rng.bit_generator.state
+            draw = sampler.draw(count, batch_size, rng, storage.priorities)
+            indices, weights = draw if built_in else check_draw(draw, count, batch_size)
+            ids = storage.ring.ids(indices)
+            return read(ids, rng), ids, weights
+        except BaseException:
+            if before is not None:
+                rng.bit_generator.state = before
+            raise
+        finally:
+            self._lock.release()
 
     def _read(self, ids: Array, rng: np.random.Generator | None) -> Any:
-        return self._storage.read(self._storage.ring.slots(ids))
+        storage = self._storage
+        return storage.read(storage.ring.slots(ids))
 
     def _read_rows(self, ids: Array, rng: np.random.Generator | None) -> list[Any]:
         return self._storage.rows(self._storage.ring.slots(ids))
-
-    def _read_can_fail(self) -> bool:
-        return False
 
     # As a sequence
 
@@ -261,8 +271,7 @@ class ReplayBuffer(Subclassable):
             state = {
                 "settings": self._settings(),
                 "rng": self.rng.bit_generator.state,
-                "sampler": self.sampler.checkpoint_state(),
-                "subclass": self.checkpoint_state(),
+                **self._small_state(),
                 "storage": self._storage.to_state(),
             }
             checkpoint.write(path, state, check_flag("allow_pickle", allow_pickle))
@@ -274,14 +283,17 @@ class ReplayBuffer(Subclassable):
                 checkpoint.check_settings(state["settings"], self._settings())
                 storage, rng = self._new_storage(), checkpoint.generator(state["rng"])
                 storage.load(state["storage"])
-                new = storage, rng, state["sampler"], state["subclass"]
-            old = self._storage, self.rng, self.sampler.checkpoint_state(), self.checkpoint_state()
-            old = (*old[:2], *copy.deepcopy(old[2:]))
+            old = self._storage, copy.deepcopy(self._small_state())
             try:
-                self._become(*new)
+                self._become(storage, state)
             except BaseException:
                 self._become(*old)
                 raise
+            # In place if it can be, since the caller may hold the generator too.
+            if type(rng.bit_generator) is type(self.rng.bit_generator):
+                self.rng.bit_generator.state = rng.bit_generator.state
+            else:
+                self.rng = rng
 
     def checkpoint_state(self) -> dict[str, Any]:
         """Override this and `restore_state` to save a subclass's own state, as plain data."""
@@ -293,15 +305,13 @@ class ReplayBuffer(Subclassable):
             remedy = "Restore it into the subclass that saved it."
             raise invalid("checkpoint", "no state of a subclass", f"{list(state)}", remedy)
 
-    def _become(self, storage: Storage, rng: np.random.Generator, sampler: Any, own: Any) -> None:
+    def _small_state(self) -> dict[str, Any]:
+        return {"sampler": self.sampler.checkpoint_state(), "subclass": self.checkpoint_state()}
+
+    def _become(self, storage: Any, small_state: Mapping[str, Any]) -> None:
         self._storage = storage
-        self.sampler.restore_state(sampler)
-        self.restore_state(own)
-        # In place if it can be, since the caller may hold the generator too.
-        if type(rng.bit_generator) is type(self.rng.bit_generator):
-            self.rng.bit_generator.state = rng.bit_generator.state
-        else:
-            self.rng = rng
+        self.sampler.restore_state(small_state["sampler"])
+        self.restore_state(small_state["subclass"])
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -337,7 +347,3 @@ class ReplayBuffer(Subclassable):
         super().__setstate__(state | {"_lock": threading.RLock()})
         self._storage = self._new_storage()
         self._storage.load(storage)
-
-
-def _state_of(rng: Any) -> Any:
-    return rng.bit_generator.state if isinstance(rng, np.random.Generator) else None

@@ -94,7 +94,9 @@ def _encode(value: Any) -> Any:
     if isinstance(value, type) and (
         value in _PLAIN_KINDS.values() or attribute_names(value) is not None
     ):
-        return {"$class": [value.__module__, value.__name__, list(attribute_names(value) or ())]}
+        return {
+            "$class": [value.__module__, value.__qualname__, list(attribute_names(value) or ())]
+        }
     raise TypeError(kind)
 
 
@@ -127,13 +129,16 @@ def _find_class(content: list[Any]) -> type[Any]:
     found: list[type[Any]] = [
         kind
         for kind in _all_classes()
-        if kind.__name__ == name and attribute_names(kind) == tuple(fields)
+        if kind.__name__ == name.rpartition(".")[2] and attribute_names(kind) == tuple(fields)
     ]
     if not found:
         remedy = "Define or import that class before `restore`."
         raise invalid("checkpoint", f"a class {module}.{name} with fields {fields}", "none", remedy)
     current = getattr(sys.modules.get(module), name, None)
-    return sorted(found, key=lambda kind: (kind is current, kind.__module__ == module))[-1]
+    return sorted(
+        found,
+        key=lambda kind: (kind is current, kind.__qualname__ == name, kind.__module__ == module),
+    )[-1]
 
 
 def _all_classes() -> Iterator[type[Any]]:

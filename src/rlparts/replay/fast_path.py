@@ -27,6 +27,7 @@ from rlparts.replay.structure import Node, pack
 
 Function = Callable[..., Any]
 
+_SHORT = {(size,) for size in range(1, 65)}  # Lists that Python checks sooner than NumPy does.
 _WRITERS = """
 def unpack(x):
     {unpack}
@@ -121,6 +122,11 @@ def writers(
         check.append(f"rows = {quick} else {general}")
     for name, field in leaves.items():
         fit = f"{scope.bind(field.fit)}({name}, {'rows' if batch else None})"
+        if field.pinned and field.dtype == np.float32 and not batch:
+            # Simulators give float64. Ruling out overflow is quicker than catching it.
+            is_double = _is_array(scope, name, np.dtype(float), field.shape)
+            small = f"{is_double} and vdot({name}, {name}) < 1e76"
+            fit = f"{name}.astype({scope.bind(field.dtype)}) if {small} else {fit}"
         check.append(f"if not ({_is_ready(scope, name, field, batch)}): {name} = {fit}")
     values = ", ".join(leaves) + ","
     targets = [c.data if batch and c.ndim == 1 and not c.dtype.hasobject else c for c in columns]
@@ -157,18 +163,22 @@ def _is_ready(scope: _Scope, x: str, field: Field, batch: bool) -> str:
     dtype = field.dtype
     if dtype.hasobject:
         return "False" if batch else f"{x} is None or type({x}) is str"
+    if not batch and dtype == np.float64 and type(field) is Field and field.shape in _SHORT:
+        floats = (
+            f"len({x}) == {field.shape[0]} and {scope.bind({float})}.issuperset(map(type, {x}))"
+        )
+        return f"{_is_array(scope, x, dtype, field.shape)} or type({x}) is list and {floats}"
     if batch or field.shape:
-        sizes = ["rows"] * batch + [str(size) for size in field.shape]
-        shape = f"{x}.shape == ({', '.join(sizes)})"
-        if len(sizes) == 1:
-            shape = f"{x}.ndim == 1 and len({x}) == {sizes[0]}"
-        fits = f"{x}.dtype is {scope.bind(dtype)}"
-        if field.pinned and dtype == np.float32 and type(field) is Field and not batch:
-            # The write rounds float64 by itself, so only overflow has to be ruled out.
-            fits += f" or {x}.dtype is {scope.bind(np.dtype(float))} and vdot({x}, {x}) < 1e76"
-        return f"type({x}) is ndarray and {shape} and ({fits})"
+        return _is_array(scope, x, dtype, ("rows", *field.shape) if batch else field.shape)
     tests = _python_tests(x, dtype, field.pinned) if field.python else []
     return " or ".join([*tests, f"type({x}) is {scope.bind(dtype.type)}"])
+
+
+def _is_array(scope: _Scope, x: str, dtype: np.dtype[Any], sizes: tuple[Any, ...]) -> str:
+    shape = f"{x}.shape == ({', '.join(map(str, sizes))})"
+    if len(sizes) == 1:
+        shape = f"{x}.ndim == 1 and len({x}) == {sizes[0]}"
+    return f"type({x}) is ndarray and {x}.dtype is {scope.bind(dtype)} and {shape}"
 
 
 def _python_tests(x: str, dtype: np.dtype[Any], pinned: bool) -> list[str]:

@@ -121,7 +121,7 @@ class ObjectField(Field):
     def fit(self, value: Any, rows: int | None = None) -> Any:
         if rows is None:
             return self._fit_one(name_of(self.path), value)
-        if count_rows(self.path, value) != rows:
+        if len(value := as_rows(self.path, value)) != rows:
             raise invalid(name_of(self.path), f"{rows} rows", str(len(value)))
         items = (self._fit_one(f"{name_of(self.path)} in row {i}", v) for i, v in enumerate(value))
         return np.fromiter(items, object, rows)
@@ -169,11 +169,16 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, (int, float)) or hasattr(value, "__array__")
 
 
-def count_rows(path: str, column: Any) -> int:
-    """The length of a batch's leading axis."""
+def as_rows(path: str, column: Any) -> Any:
+    """A field of a batch, as something whose items are its rows."""
     if not isinstance(column, (list, tuple)) and not getattr(column, "shape", ()):
         raise invalid(name_of(path), "an array or a list with one entry a row", describe(column))
-    return len(column)
+    labelled = hasattr(column, "__array__") and not hasattr(column, "__dlpack__")
+    return np.asarray(column) if labelled else column  # pandas indexes by label.
+
+
+def count_rows(path: str, column: Any) -> int:
+    return len(column) if type(column) is np.ndarray and column.ndim else len(as_rows(path, column))
 
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> tuple[Array, Any]:

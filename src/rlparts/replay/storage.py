@@ -12,7 +12,15 @@ import numpy as np
 from rlparts.replay import fast_path
 from rlparts.replay.encoding import Rows
 from rlparts.replay.fast_path import Writers
-from rlparts.replay.fields import Field, Misfit, ObjectField, copy_of, count_rows, field_for
+from rlparts.replay.fields import (
+    Field,
+    Misfit,
+    ObjectField,
+    as_rows,
+    copy_of,
+    count_rows,
+    field_for,
+)
 from rlparts.replay.memory import Memory
 from rlparts.replay.priorities import Priorities
 from rlparts.replay.ring import Ring
@@ -34,6 +42,7 @@ class Storage:
         self.ring, self.spec, self.memory = Ring(capacity), spec, memory
         self.root: Node | None = None
         self.fields: dict[str, Field] = {}
+        self.relabels = False  # Whether a draw runs a user's functions on what it reads.
         self._nodes: dict[str, Node] = {}
         self.priorities: Priorities | None = None
         self.one, self.many = self._writers(batch=False), self._writers(batch=True)
@@ -52,50 +61,50 @@ class Storage:
         """Tell the containers of a transition, or of a batch, from its fields."""
         return Node.of(value, lambda here, part: self._kind_of(here, part, batch), path)
 
+    def is_container(self, path: str) -> bool:
+        return path in self._nodes and path not in self.fields
+
     def _kind_of(self, path: str, part: Any, batch: bool) -> type[Any] | None:
         pin = pin_of(self.spec, path)
         if pin is not None and pin.hasobject:
             return None
-        known_container = path in self._nodes and path not in self.fields
-        if path and isinstance(part, list) and not known_container:
+        if path and isinstance(part, list) and not self.is_container(path):
             return None if batch or list_shape(path, part) else list
         return container_kind(part)
 
-    def check_rows(self, transitions: Iterable[Any]) -> list[Array]:
-        """Turn transitions into the checked leaves of one batch; none if there are none."""
+    def stack(self, transitions: Iterable[Any]) -> tuple[Node | None, list[Any]]:
+        """Take transitions apart. It changes nothing, so a slow iterator need not hold the lock."""
         rows: list[list[Any]] = []
-        root = self.root
+        root = known = self.root
         for transition in transitions:
             try:
                 root = root or self.structure(transition, batch=False)
-                leaves = self.one.unpack(transition) if self.root else root.flatten(transition)
+                leaves = self.one.unpack(transition) if known else root.flatten(transition)
                 if not isinstance(transitions, (list, tuple)):  # A generator may reuse its arrays.
                     leaves = [copy_of("transition", leaf) for leaf in leaves]
             except ValidationError as error:
                 raise ValidationError(f"In row {len(rows)}, {error}") from None
             rows.append(leaves)
-        if root is None or not rows:
+        return root, list(zip(*rows, strict=True))
+
+    def check_stacked(self, root: Node | None, columns: list[Any]) -> list[Array]:
+        """Turn what `stack` gave into the checked leaves of one batch; none if it has no rows."""
+        if root is None or not columns:
             return []
-        columns = dict(zip(root.field_paths(), zip(*rows, strict=True), strict=True))
-        return self._fit(root, columns, len(rows))
+        if self.root and self.root is not root:  # Another thread has set the structure meanwhile.
+            root, columns = self.root, self.many.unpack(fast_path.builder(root)(*columns))
+        return self._fit(root, dict(zip(root.field_paths(), columns, strict=True)), len(columns[0]))
 
     def write_batch(self, leaves: list[Array]) -> Array:
         return self.many.write(leaves) if leaves else _no_ids(leaves)
 
-    def transpose(self, path: str, value: Any) -> Any:
-        """Turn a list of the containers at `path` into one container of lists."""
-        if not isinstance(value, list) or not value:
-            return value
-        node = self.structure(value[0], batch=False, path=path)
-        return fast_path.builder(node)(*map(list, zip(*map(node.flatten, value), strict=True)))
-
-    def split(self, columns: Any) -> list[Any]:
+    def split(self, columns: Any, path: str = "") -> list[Any]:
         """Turn a batch into transitions. It need not have the structure of the stored ones."""
         with contextlib.suppress(ValidationError):
-            arrays = self.many.unpack(columns) if self.root else [None]
+            arrays = self.many.unpack(columns) if self.root and not path else [None]
             if all(type(array) is np.ndarray for array in arrays):  # So it does have it.
                 return _split(self._build, dict(zip(self.fields, arrays, strict=True)))
-        root = self.structure(columns, batch=True)
+        root = self.structure(columns, batch=True, path=path)
         leaves = dict(zip(root.field_paths(), root.flatten(columns), strict=True))
         return _split(fast_path.builder(root), leaves)
 
@@ -134,7 +143,11 @@ class Storage:
     def _adapt(self, root: Node, leaves: Leaves, rows: int | None) -> None:
         """Create or widen the fields so that these leaves fit."""
         fields = dict(self.fields) or self._design(
-            root, {path: value if rows is None else value[0] for path, value in leaves.items()}
+            root,
+            {
+                path: value if rows is None else as_rows(path, value)[0]
+                for path, value in leaves.items()
+            },
         )
         for path, value in leaves.items():
             stored = self.ring.stored(fields[path].column) if self.fields else []
@@ -231,8 +244,10 @@ def _count_rows(leaves: Leaves) -> int:
 
 
 def _split(build: fast_path.Function, leaves: Leaves) -> list[Any]:
+    if not leaves:
+        return []
     _count_rows(leaves)
-    return list(map(build, *leaves.values()))
+    return list(map(build, *map(as_rows, leaves, leaves.values())))
 
 
 def _no_ids(values: Any) -> Array:

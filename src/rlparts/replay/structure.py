@@ -57,7 +57,7 @@ class Node:
             fault = ("this field", "none") if key in self.keys else ("no such field", "one")
             remedy = "No field can be missing or extra, unless `spec` pins its container to object."
             raise invalid(join(self.path, key), *fault, remedy)
-        return _values_of(value, self.keys)
+        return values_of(value, self.keys)
 
     def flatten(self, value: Any, batch: bool = False) -> list[Any]:
         """Give the value of each field under this node, in order."""
@@ -91,7 +91,7 @@ def _read_node(path: str, value: Any, kind_of: KindOf, seen: set[str], depth: in
     if kind is None:
         return Node(path)
     keys = keys_of(value)
-    parts = zip(keys, _values_of(value, keys), strict=True)
+    parts = zip(keys, values_of(value, keys), strict=True)
     children = [_read_node(join(path, key), part, kind_of, seen, depth + 1) for key, part in parts]
     return Node(path, kind, keys, tuple(children))
 
@@ -136,7 +136,7 @@ def list_shape(path: str, value: Any, depth: int = 0) -> tuple[int, ...] | None:
 
 def keys_of(container: Any) -> tuple[Any, ...]:
     if container is None or isinstance(container, Mapping):
-        return tuple(container or ())
+        return () if container is None else tuple(container.keys())
     names = attribute_names(type(container))
     return tuple(range(len(container))) if names is None else names
 
@@ -157,12 +157,15 @@ def pack(kind: type[Any], keys: tuple[Any, ...], values: list[Any]) -> Any:
     return instance
 
 
-def _values_of(container: Any, keys: tuple[Any, ...]) -> list[Any]:
+def values_of(container: Any, keys: tuple[Any, ...]) -> list[Any]:
     if isinstance(container, Mapping):
         return [container[key] for key in keys]
     if isinstance(container, (list, tuple)):
         return list(container)
-    return [getattr(container, key) for key in keys]
+    try:
+        return [getattr(container, key) for key in keys]
+    except AttributeError as error:
+        raise invalid(type(container).__name__, "a value in each field", str(error)) from None
 
 
 def _family(kind: type[Any], batch: bool) -> object:

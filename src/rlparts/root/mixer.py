@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from functools import lru_cache
-from types import MemberDescriptorType
 from typing import Any
 
 import attrs
@@ -20,34 +19,16 @@ from rlparts.validation import (
     as_mask,
     check_choice,
     check_number,
+    checked,
     describe,
     invalid,
 )
-
-
-def _check_epsilon(epsilon: Any) -> float:
-    return check_number("epsilon", epsilon, 0, 1)
-
-
-class _CheckedEpsilon:
-    """Checks writes that skip the field's converter, as all do once a subclass redeclares it."""
-
-    def __set__(self, mixer: Any, epsilon: Any) -> None:
-        vars(mixer)["epsilon"] = _check_epsilon(epsilon)  # With no __get__, reads find it there.
 
 
 def _check_noise(noise: Any) -> Any:
     if isinstance(noise, type) or not callable(getattr(noise, "sample", None)):
         raise invalid("noise", "an object with a method sample(legal_mask, rng)", describe(noise))
     return noise
-
-
-def _check_seed(seed: Any) -> np.random.Generator:
-    return as_generator("seed", seed)
-
-
-def _check_on_zero_mass(choice: Any) -> str:
-    return check_choice("on_zero_mass", choice, ("error", "uniform"))
 
 
 @lru_cache(maxsize=32)
@@ -68,17 +49,14 @@ class RootNoiseMixer(Subclassable):
             is zero. "uniform" treats it as uniform over the legal actions.
     """
 
-    epsilon: float = attrs.field(default=0.25, converter=_check_epsilon)
+    epsilon: float = attrs.field(default=0.25, **checked(check_number, "epsilon", 0, 1))
     noise: Any = attrs.field(default=DirichletNoise(0.3), converter=_check_noise, kw_only=True)
     rng: np.random.Generator = attrs.field(
-        default=None, converter=_check_seed, alias="seed", kw_only=True, repr=False
+        default=None, alias="seed", kw_only=True, repr=False, **checked(as_generator, "seed")
     )
-    on_zero_mass: str = attrs.field(default="error", converter=_check_on_zero_mass, kw_only=True)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if isinstance(vars(cls).get("epsilon"), MemberDescriptorType):
-            del cls.epsilon  # A slot would hide the check.
+    on_zero_mass: str = attrs.field(
+        default="error", kw_only=True, **checked(check_choice, "on_zero_mass", ("error", "uniform"))
+    )
 
     def apply(self, priors: Any, noise: Any, legal_mask: Any) -> Array:
         """Mix `noise` into `priors`, drawing nothing. All are `[A]` or `[B, A]`, at any scale.
@@ -89,7 +67,7 @@ class RootNoiseMixer(Subclassable):
         legal_mask, epsilon = as_mask("legal_mask", legal_mask), self.epsilon
         if (mixed := mix_one_root(priors, noise, legal_mask, epsilon)) is not None:
             return mixed
-        epsilon = _check_epsilon(epsilon)  # A subclass may compute it in a property.
+        epsilon = check_number("epsilon", epsilon, 0, 1)  # A subclass may compute it in a property.
         legal, lenient = LegalActions(legal_mask), self.on_zero_mass == "uniform"
         mixed = legal.normalize("priors", legal.gather("priors", priors), 1 - epsilon, lenient)
         mixed += legal.normalize("noise", legal.gather("noise", noise), epsilon, lenient)
@@ -106,7 +84,3 @@ class RootNoiseMixer(Subclassable):
         except BaseException:
             rng.bit_generator.state = state
             raise
-
-
-# Set after the class is built, or attrs would take it for the field's default.
-RootNoiseMixer.epsilon = _CheckedEpsilon()  # type: ignore[assignment]
