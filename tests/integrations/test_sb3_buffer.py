@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import OrderedDict
 
 import attrs
 import numpy as np
@@ -236,6 +237,13 @@ def test_bad_input_is_named_and_stores_nothing(calls, position, value, message):
     assert replay.size() == replay.pos == 2
 
 
+@pytest.mark.parametrize("n_envs", [1, 4])
+def test_the_class_and_key_order_of_a_dict_observation_do_not_matter(n_envs):
+    calls, _ = rollout(DICT, BOX, n_envs)
+    ordered = [(OrderedDict(reversed(obs.items())), *rest) for obs, *rest in calls]
+    assert_same(every_row(ordered, (DICT, BOX)), every_row(calls, (DICT, BOX)))
+
+
 def test_a_dict_observation_must_have_the_keys_of_its_space():
     (call,), _ = rollout(DICT, BOX, 1, steps=1)
     with pytest.raises(ValidationError, match="obs: expected the keys"):
@@ -259,6 +267,11 @@ def test_a_dict_observation_must_have_the_keys_of_its_space():
 def test_bad_settings_are_named(space, options, message):
     with pytest.raises(ValidationError, match=message):
         SB3ReplayBuffer(10, space, BOX, **options)
+
+
+def test_frames_may_lie_along_a_side_where_the_channels_cannot_hold_them():
+    side_by_side, frames = spaces.Box(0, 255, (3, 8, 32), np.uint8), Frames(4, axis=2)
+    assert SB3ReplayBuffer(10, side_by_side, BOX, frames=frames).buffer.frames == frames
 
 
 def test_an_unknown_keyword_is_refused():

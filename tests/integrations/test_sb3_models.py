@@ -156,7 +156,7 @@ def test_the_weights_scale_the_loss_and_the_errors_become_priorities():
     errors = abs(1 + 0.99 * best * (rows.dones[:, 0] == 0).numpy() - values)
     huber = np.where(errors < 1, errors**2 / 2, errors - 0.5)
     model.train(1, 16)
-    assert weights.min() < 0.5
+    assert weights.min() < 0.5 and model.q_net.training
     loss = model.logger.name_to_value["train/loss"]
     assert loss == pytest.approx((huber * weights[:, 0].numpy()).mean(), rel=1e-5)
     priorities[ids] = errors

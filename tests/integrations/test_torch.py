@@ -118,8 +118,8 @@ def test_arrays_that_torch_cannot_share_are_copied(array):
     assert array.flags.writeable or not np.shares_memory(tensor.numpy(), array)
 
 
-def test_a_strided_array_is_shared():
-    array = np.ones((3, 4), np.float32).T[::2]
+def test_a_strided_float16_array_is_shared():
+    array = np.ones((3, 4), np.float16).T[::2]
     assert np.shares_memory(to_torch(array).numpy(), array)
 
 

@@ -39,7 +39,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 _TIME_LIMIT = "TimeLimit.truncated"
 _CPU = torch.device("cpu")
-_BOOL = np.dtype(bool)
 
 
 class NStepPartsRow(NamedTuple):
@@ -126,7 +125,11 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Store one step of each env. `infos` is a list of dicts, or a dict of arrays."""
         try:
-            given = obs.shape, next_obs.shape, action.shape, reward.shape, done.shape, done.dtype
+            if isinstance(obs, dict):
+                shapes = _shapes_in(obs), _shapes_in(next_obs)
+            else:
+                shapes = obs.shape, next_obs.shape
+            given = shapes, action.shape, reward.shape, done.shape, done.dtype
         except AttributeError:
             given = None
         if given != self._ready:
@@ -140,8 +143,8 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             terminated = done if timeouts is False else done & ~timeouts
             self.buffer.append_batch(Step(obs, action, reward, next_obs, terminated, timeouts))
         else:
-            if type(obs) is dict:
-                obs, next_obs = ({key: v[0] for key, v in o.items()} for o in (obs, next_obs))
+            if isinstance(obs, dict):
+                obs, next_obs = _first_row_in(obs), _first_row_in(next_obs)
             else:
                 obs, next_obs = obs[0], next_obs[0]
             truncated = timeouts is not False and timeouts.item()
@@ -178,10 +181,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         self.buffer.clear()
 
     def _ready_input(self) -> tuple[Any, ...]:
-        """What `add` sees of arrays that need no reshaping. It never matches a dict."""
-        obs, action = (self._shape_for(s) for s in (self.observation_space, self.action_space))
-        obs_or_none = None if isinstance(self.observation_space, spaces.Dict) else obs
-        return obs_or_none, obs_or_none, action, (self.n_envs,), (self.n_envs,), _BOOL
+        """What `add` sees of arrays that need no reshaping."""
+        obs, number = _over_space(self.observation_space, self._shape_for), self._shape_for(None)
+        return (obs, obs), self._shape_for(self.action_space), number, number, np.dtype(bool)
 
     def _shape_for(self, space: spaces.Space[Any] | None) -> tuple[int, ...]:
         return (self.n_envs, *(getattr(space, "shape", None) or ()))
@@ -227,7 +229,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         if view is not None:
             reward, discounts = view.reduce(reward.T, data.mask.T)  # type: ignore[attr-defined]
             discounts = tensors(discounts)
-        return (DictReplayBufferSamples if type(obs) is dict else ReplayBufferSamples)(
+        return (DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples)(
             tensors(obs),
             tensors(action if action.ndim < 3 else action.reshape(len(action), -1)),
             tensors(next_obs),
@@ -238,7 +240,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 
     def _tensors(self, value: Any) -> Any:
         """The arrays are fresh, so they need no copy. One number a row becomes a column."""
-        if type(value) is dict:
+        if isinstance(value, dict):
             return {key: self._tensors(part) for key, part in value.items()}
         tensor = torch.from_numpy(value if value.ndim > 1 else value[:, None])
         return tensor if self.device == _CPU else tensor.to(self.device)
@@ -255,8 +257,8 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 class PrioritizedDQN(DQN):
     """DQN with prioritized replay (Schaul et al. 2016). It takes all of `DQN`'s arguments.
 
-    Pass a `Prioritized` as `replay_buffer_kwargs["sampler"]` to change its settings. Over each
-    `learn`, beta goes in a straight line from that sampler's to `final_beta`.
+    Pass a `Prioritized` as `replay_buffer_kwargs["sampler"]` to change its settings. Beta goes in
+    a straight line from that sampler's to `final_beta`, with the model's progress through `learn`.
     """
 
     def __init__(self, *args: Any, final_beta: float = 1.0, **kwargs: Any) -> None:
@@ -367,3 +369,11 @@ def _over_space(space: spaces.Space[Any], read: Any) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: read(part) for key, part in space.spaces.items()}
     return read(space)
+
+
+def _shapes_in(obs: dict[str, Any]) -> dict[str, Any]:
+    return {key: part.shape for key, part in obs.items()}
+
+
+def _first_row_in(obs: dict[str, Any]) -> dict[str, Any]:
+    return {key: part[0] for key, part in obs.items()}
