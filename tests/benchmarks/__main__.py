@@ -5,6 +5,7 @@ With words, only the benchmarks whose `module.function` name holds one of them r
 
 import gc
 import importlib
+import os
 import pkgutil
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from tests.benchmarks import harness
 
 
 def main(words):
+    os.environ["RL_LOGGING_LEVEL"] = "WARNING"  # TorchRL logs to standard output.
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.name.startswith("bench_"):
             importlib.import_module(f"tests.benchmarks.{module.name}")

@@ -46,7 +46,7 @@ def n_step():
         adds = load({"cpprb": cpprb_add}, shape, 20_000, Nstep=CPPRB_N_STEP)
         yield compare(f"n-step `append`, {width} floats", append, adds, goal="5×")
         adds = {name: peers.sb3_add(other) for name, other in others.items()}
-        yield compare(f"n-step `append`, {width} floats", append, adds)
+        yield compare(f"n-step `append`, {width} floats, beside SB3", append, adds)
         if width == 4:
             batch = partial(buffer.append_batch, step_of(columns(64, shape)))
             eight = {"8 appends": lambda append=append: [append() for _ in range(8)]}
@@ -93,7 +93,7 @@ def atari():
         other.add(step.obs, step.next_obs, action, zero, zero, [{}])
 
     adds = {name: partial(add, other) for name, other in others.items()}
-    yield compare(name, lambda: buffer.append(next(steps)), adds, goal="1×")
+    yield compare(f"{name}, beside SB3", lambda: buffer.append(next(steps)), adds, goal="1×")
 
 
 def torchrl_slices(shape):

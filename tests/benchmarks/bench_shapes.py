@@ -165,7 +165,7 @@ def streams():
     for count, length in ((1, 1), (1024, 200), (1, 100_000)):
         buffer = fill_episodes(EpisodeBuffer(2 * ROWS, view=THREE_STEPS), SHAPE, count, length)
         others = load({"SB3": peers.sb3_buffer}, SHAPE, 2 * ROWS, count, "NStepReplayBuffer")
-        suffix = f"{count:,} streams, episodes of {length:,}"
+        suffix = f"streams={count:,}, episodes of {length:,}"
         yield compare(
             f"3-step `sample_batch(64)`, {suffix}",
             partial(buffer.sample_batch, 64),

@@ -1,6 +1,7 @@
 """Times callables side by side. A benchmark is a generator of `Row`s, marked with `@benchmark`."""
 
 import gc
+import re
 import statistics
 import sys
 import time
@@ -36,7 +37,9 @@ def load(factories, *args, **kwargs):
         try:
             peers[name] = factory(*args, **kwargs)
         except (ImportError, OSError, RuntimeError) as error:
-            NOT_RUN[name] = f"{type(error).__name__}: {str(error).splitlines()[0][:120]}"
+            NOT_RUN[name] = (
+                f"{type(error).__name__}: {re.sub(r'/[^ ]*/', '', str(error).splitlines()[0])[:70]}"
+            )
             print(f"{name} not run: {NOT_RUN[name]}", file=sys.stderr)
     return peers
 

@@ -99,6 +99,12 @@ class Opaque:
     pass
 
 
+def cyclic(k):
+    value = [k]
+    value.insert(0, value)
+    return value
+
+
 def unpicklable(k, kind=type("Local", (), {})):  # noqa: B008
     value = kind()
     value.cells = np.arange(k)
@@ -114,6 +120,8 @@ def unpicklable(k, kind=type("Local", (), {})):  # noqa: B008
         lambda k: [Opaque(), k],
         lambda k: dict(sorted({"a": np.ones(k), "b": np.nan}.items(), reverse=bool(next(FLIP)))),
         unpicklable,
+        cyclic,
+        lambda k: {str(k): 0},
     ],
 )
 def test_object_observations_link_by_value(make):
@@ -251,3 +259,8 @@ def test_restore_brings_back_an_assigned_view(tmp_path):
     with pytest.raises(ValidationError, match="view"):
         other.restore(tmp_path / "b")
     assert other[0].obs == 7 and other.view.n == 4
+
+
+def test_observations_of_different_dtypes_link_by_value():
+    steps = [step(np.float32([k]), np.float64([k + 1])) for k in (0, 1, 5)]
+    assert lengths(n_step(3, steps)) == [2, 1, 1]

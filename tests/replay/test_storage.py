@@ -230,6 +230,15 @@ def test_containers_are_rebuilt_without_their_init():
     assert list(buffer) == [Scaled(1), Scaled(2)] and buffer.get([0, 1]).reward.tolist() == [2, 4]
 
 
+def test_a_dataclass_field_that_was_never_set_is_named():
+    @dataclasses.dataclass
+    class Late:
+        value: float = dataclasses.field(init=False)
+
+    buffer = ReplayBuffer(2)
+    refused(buffer, buffer.append, Late(), match="Late: .*value")
+
+
 def test_key_order_and_kind_of_dict_are_irrelevant():
     rows = [{"a": 1, "b": 2}, {"b": 4, "a": 3}, collections.OrderedDict(b=6, a=5)]
     buffer = filled(ReplayBuffer(3), rows)

@@ -14,7 +14,7 @@ from rlparts.episodes.hindsight import Hindsight
 from rlparts.episodes.links import MAX_STREAMS, NO_STEP
 from rlparts.episodes.step import Step, check_step
 from rlparts.episodes.storage import StepStorage
-from rlparts.episodes.views import VIEWS, SequenceRow, View
+from rlparts.episodes.views import SequenceRow, View
 from rlparts.episodes.window import Window
 from rlparts.replay import fast_path
 from rlparts.replay.buffer import ReplayBuffer
@@ -188,16 +188,16 @@ class EpisodeBuffer(ReplayBuffer):
 
     def _settings(self) -> dict[str, Any]:
         frames, hindsight = self.frames, self.hindsight
+        stacks = frames and [frames.stack, frames.axis, frames.path_in("obs"), frames.compress]
         return super()._settings() | {
             "kind": "EpisodeBuffer",
-            "frames": frames
-            and [frames.stack, frames.axis, frames.path_in("obs"), frames.compress],
+            "frames": stacks,
             "hindsight": hindsight and [hindsight.strategy, hindsight.ratio],
         }
 
     def _small_state(self) -> dict[str, Any]:
         view: Any = self.view
-        current = view and [type(view).__name__, *attrs.astuple(view)]
+        current = view and [type(view), *attrs.astuple(view)]
         return super()._small_state() | {"view": {"first": self._first_view, "current": current}}
 
     def _become(self, storage: Any, small_state: Mapping[str, Any]) -> None:
@@ -205,10 +205,10 @@ class EpisodeBuffer(ReplayBuffer):
         super()._become(storage, small_state)
         first, current = small_state["view"]["first"], small_state["view"]["current"]
         if self._small_state()["view"]["current"] != current:
-            if repr(self.view) != first:
+            if repr(self.view) != first or (current and not issubclass(current[0], View)):
                 remedy = "Build the buffer with that view, and assign another after `restore`."
                 raise invalid("view", f"{first}, as in the checkpoint", repr(self.view), remedy)
-            self.view = current and VIEWS[current[0]](*current[1:])
+            self.view = current and current[0](*current[1:])
         self._first_view = first
 
     def _empty_storage(self, memory: Memory) -> StepStorage:

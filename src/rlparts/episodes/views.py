@@ -89,9 +89,6 @@ class Sequences(View):
         return SequenceRow(steps, mask)
 
 
-VIEWS = {"NStep": NStep, "Sequences": Sequences}
-
-
 @functools.lru_cache(16)
 def _powers(gamma: float, n: int) -> tuple[Array, Array]:
     powers = gamma ** np.arange(n + 1.0)

@@ -198,9 +198,7 @@ class ReplayBuffer(Subclassable):
             count = storage.ring.count
             rng = self.rng if seed is None else generator_for(sampler, seed)
             if not count:
-                raise invalid(
-                    "batch_size", "at most the 0 rows of an empty buffer", str(batch_size)
-                )
+                raise invalid("batch_size", "at most the rows stored", "an empty buffer")
             built_in = type(sampler).draw in BUILT_IN_DRAWS
             # Only users' code can fail after random numbers were drawn.
             if (storage.relabels or not built_in) and isinstance(rng, np.random.Generator):
