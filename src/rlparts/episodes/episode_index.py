@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
+from operator import attrgetter, getitem
+from typing import Any
 
 import attrs
 import numpy as np
@@ -15,7 +17,7 @@ from rlparts.validation import Array
 @attrs.define(eq=False)
 class _Episode:
     ids: array[int] = attrs.Factory(lambda: array("q"))
-    dropped: int = 0  # How many evicted ids were cut from the front.
+    length: int = 0  # With the evicted steps, whose ids may have been cut from the front.
 
 
 class EpisodeIndex:
@@ -32,15 +34,15 @@ class EpisodeIndex:
         """The id of a stored step in the episode of each slot, chosen by a number in [0, 1)."""
         self._catch_up()
         episodes, first_id = self._episodes.take(slots).tolist(), self._links.ring.first_id
-        if strategy == "final":
-            return np.array([episode.ids[-1] for episode in episodes], np.int64)
+        ids = list(map(attrgetter("ids"), episodes))
+        choices: Any = 1  # How many of each episode's last steps there are to choose from.
         if strategy == "future":
-            positions = self._positions.take(slots).tolist()
-            starts = [p - episode.dropped for p, episode in zip(positions, episodes, strict=True)]
-        else:
-            starts = [0 if e.ids[0] >= first_id else bisect_left(e.ids, first_id) for e in episodes]
-        choices = zip(episodes, starts, uniforms.tolist(), strict=True)
-        return np.array([e.ids[s + int(u * (len(e.ids) - s))] for e, s, u in choices], np.int64)
+            lengths = np.fromiter(map(attrgetter("length"), episodes), np.int64, len(ids))
+            choices = lengths - self._positions.take(slots)
+        elif strategy == "episode":
+            choices = [len(i) - (i[0] < first_id and bisect_left(i, first_id)) for i in ids]
+        from_the_end = (-1 - (uniforms * choices).astype(np.int64)).tolist()
+        return np.fromiter(map(getitem, ids, from_the_end), np.int64, len(ids))
 
     def _catch_up(self) -> None:
         ring, gaps = self._links.ring, self._links.gaps
@@ -55,7 +57,8 @@ class EpisodeIndex:
         for id_ in range(max(self._next_id, first_id), ring.next_id):
             episode, slot = awaited.pop(id_, None) or _Episode(), id_ % capacity
             self._episodes[slot] = episode
-            self._positions[slot] = episode.dropped + len(episode.ids)
+            self._positions[slot] = episode.length
+            episode.length += 1
             episode.ids.append(id_)
             if gap := gaps.item(slot):
                 awaited[id_ + gap] = episode
@@ -65,5 +68,4 @@ class EpisodeIndex:
             half = len(episode.ids) // 2
             if episode.ids[half] < first_id:
                 del episode.ids[:half]
-                episode.dropped += half
         self._next_id = ring.next_id

@@ -123,16 +123,15 @@ class PackedFramePool(FramePool):
 
     def read(self, references: Array, more_follow: bool) -> Array:
         wanted, frames = references.ravel().tolist(), self._unpacked
-        data, bits, page_bytes, page_end = self._bytes, self._size_bits, self._page_bytes, 0
-        for reference in sorted(set(wanted).difference(frames)):
-            start = reference >> bits
-            if start >= page_end:
-                page = start // page_bytes
-                if page not in self._unpackers:
-                    key = self._pages[page, : self._frame_bytes].tobytes()
-                    self._unpackers[page] = self._unpacker_for(key)
-                unpack, page_end = self._unpackers[page], (page + 1) * page_bytes
-            frames[reference] = unpack(data[start : start + reference - (start << bits)])
+        new = np.fromiter(set(wanted).difference(frames), np.int64)
+        new.sort()
+        starts, sizes = np.divmod(new, 1 << self._size_bits)
+        pages, unpackers, data = (starts // self._page_bytes).tolist(), self._unpackers, self._bytes
+        for page in set(pages).difference(unpackers):
+            unpackers[page] = self._unpacker_for(self._pages[page, : self._frame_bytes].tobytes())
+        places = zip(pages, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        unpacked = [unpackers[page](data[start:end]) for page, start, end in places]
+        frames.update(zip(new.tolist(), unpacked, strict=True))
         self._unpacked = frames if more_follow else {}
         return np.frombuffer(bytearray().join(map(frames.__getitem__, wanted)), np.uint8)
 

@@ -74,8 +74,8 @@ class FrameStore:
 
     def share(
         self, obs: Array, next_obs: Array, stream: int, previous: int, id_: int
-    ) -> tuple[list[int], list[int]]:
-        """Store a step's stacks. `obs` gets the references of step `previous` if it repeats it."""
+    ) -> tuple[list[int], list[int], int]:
+        """Give the references of a step's stacks, and `previous` if `obs` is its `next_obs`."""
         known, before = self._newest.get(stream, (None, NO_STACK))
         if known != previous:
             before = NO_STACK
@@ -86,21 +86,21 @@ class FrameStore:
         first = self.add(obs, before)
         second = self.add(next_obs, first)
         self._newest[stream] = id_, second
-        return first[1], second[1]
+        return first[1], second[1], previous if first is before else NO_STEP
 
-    def share_batch(self, obs: Array, next_obs: Array, streams: Array, previous: Array) -> Array:
-        """Give `[2, B, stack]` references for the next ids."""
+    def share_batch(
+        self, obs: Array, next_obs: Array, streams: Array, previous: Array
+    ) -> tuple[Array, Array, Array]:
+        """`share`, for the next ids."""
         rows, first_id = len(obs), self._ring.next_id
-        references = np.zeros((2, rows, self.stack), np.int64)
+        first, second = np.zeros((2, rows, self.stack), np.int64)
         skipped = max(0, rows - self._ring.capacity)  # These would be dropped at once.
+        previous = np.where(previous < (skipped and first_id + skipped), NO_STEP, previous)
         self.prepare(rows)
         for row in range(skipped, rows):
-            before = (
-                NO_STEP if skipped and previous[row] < first_id + skipped else previous.item(row)
-            )
-            shared = self.share(obs[row], next_obs[row], streams.item(row), before, first_id + row)
-            references[0, row], references[1, row] = shared
-        return references
+            step = obs[row], next_obs[row], streams.item(row), previous.item(row), first_id + row
+            first[row], second[row], previous[row] = self.share(*step)
+        return first, second, previous
 
     def prepare(self, steps: int) -> None:
         """Call before each write, while the columns hold every reference that is in use."""

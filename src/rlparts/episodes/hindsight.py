@@ -45,7 +45,7 @@ class Hindsight:
     def relabel(self, window: Window, rng: np.random.Generator) -> None:
         """Give all the steps of a chosen window one new goal, and the outcome under that goal."""
         storage, batch_size = window.storage, window.slots.shape[1]
-        rows = np.flatnonzero(rng.random(batch_size) < self.ratio)
+        (rows,) = np.less(rng.random(batch_size), self.ratio).nonzero()
         achieved, desired = (storage.fields[f"next_{path}"] for path in (ACHIEVED, DESIRED))
         ids = storage.episodes.pick(window.slots[0, rows], self.strategy, rng.random(len(rows)))
         goals, rewards = achieved.take(storage.ring.slots(ids)), window.over_time("reward")

@@ -49,7 +49,9 @@ class StepStorage(Storage):
         if store := self._store:
             store.prepare(1)
             i, j = self._stacks
-            leaves[i], leaves[j] = store.share(leaves[i], leaves[j], stream, previous, id_)
+            leaves[i], leaves[j], previous = store.share(
+                leaves[i], leaves[j], stream, previous, id_
+            )
         links.gaps[slot] = 0
         self.one.write(leaves)
         if previous > id_ - capacity:
@@ -77,7 +79,8 @@ class StepStorage(Storage):
         previous, changed, heads = links.plan(streams, ids, ended)
         if self._store:
             (i, j), names = self._stacks, np.arange(rows) if streams is None else streams
-            leaves[i], leaves[j] = self._store.share_batch(leaves[i], leaves[j], names, previous)
+            shared = self._store.share_batch(leaves[i], leaves[j], names, previous)
+            leaves[i], leaves[j], previous = shared
         for span in ring.spans(ring.next_id, min(rows, ring.capacity)):
             links.gaps[span] = 0
         self.many.write(leaves)
@@ -135,10 +138,9 @@ class StepStorage(Storage):
         self.paths = {name: node.field_paths() for name, node in self.nodes.items()}
         self.readers = {name: fast_path.reader(node, fields) for name, node in self.nodes.items()}
         self.builders = {name: fast_path.builder(node) for name, node in self.nodes.items()}
-        # With frames, these are references, which are equal exactly where the stacks are.
-        self._twins = [
-            _twin(fields[p].column, fields[f"next_{p}"].column) for p in self.paths["obs"]
-        ]
+        # What must repeat for a step to link. The frame store compares the stacks itself.
+        paths = [path for path in self.paths["obs"] if path not in self._stack_paths]
+        self._twins = [_twin(fields[p].column, fields[f"next_{p}"].column) for p in paths]
 
     def to_state(self) -> dict[str, Any]:
         frames = self._store and self._store.pool.to_state(self._store.pages_in_use())

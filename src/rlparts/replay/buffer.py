@@ -83,7 +83,6 @@ class ReplayBuffer(Subclassable):
         default=None, converter=check_scratch_dir, kw_only=True, on_setattr=_FROZEN
     )
     _lock: threading.RLock = attrs.field(init=False, repr=False, factory=threading.RLock)
-    _in_append: bool = attrs.field(init=False, repr=False, default=False)
 
     def __attrs_post_init__(self) -> None:
         self._storage = self._new_storage()
@@ -150,18 +149,17 @@ class ReplayBuffer(Subclassable):
     def _append_each(self, rows: Iterable[tuple[Any, dict[str, Any]]]) -> Array:
         """Send `(transition, keywords)` pairs through a subclass's `append`."""
         ids: list[Any] = []
+        thread, busy = threading.get_ident(), self._storage.appending_threads
+        if thread in busy:
+            remedy = "Call `super().append` once for each transition."
+            raise invalid("append", "an override that ends", "one that calls itself", remedy)
         for row, keywords in rows:
             with self._lock:
-                if self._in_append:
-                    remedy = "Call `super().append` once for each transition."
-                    raise invalid(
-                        "append", "an override that ends", "one that calls itself", remedy
-                    )
-                self._in_append = True
+                busy.add(thread)
                 try:
                     ids.append(self.append(row, **keywords))
                 finally:
-                    self._in_append = False
+                    busy.discard(thread)
         return np.array([id_ for id_ in ids if id_ is not None], np.int64)
 
     # Reading
@@ -331,13 +329,8 @@ class ReplayBuffer(Subclassable):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # The copy is made under the lock, and of the stored rows alone.
-            storage = copy.deepcopy(self._storage.to_state())
-            changed = {
-                "_lock": None,
-                "_in_append": False,
-                "_storage": (checkpoint.VERSION, storage),
-            }
-            return super().__getstate__() | changed
+            rows = copy.deepcopy(self._storage.to_state())
+            return super().__getstate__() | {"_lock": None, "_storage": (checkpoint.VERSION, rows)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         version, storage = state["_storage"]

@@ -43,6 +43,7 @@ class Storage:
         self.root: Node | None = None
         self.fields: dict[str, Field] = {}
         self.relabels = False  # Whether a draw runs a user's functions on what it reads.
+        self.appending_threads: set[int] = set()  # Those inside a subclass's `append`.
         self._nodes: dict[str, Node] = {}
         self.priorities: Priorities | None = None
         self.one, self.many = self._writers(batch=False), self._writers(batch=True)
