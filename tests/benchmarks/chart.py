@@ -1,4 +1,4 @@
-"""Draw the README's chart from the table in docs/performance.md: `python -m tests.benchmarks.chart`."""
+"""Draw the README's chart from docs/performance.md: `python -m tests.benchmarks.chart`."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ WORKLOADS = [
     "3-step `sample_batch(256)`, 4 floats",
     "`Sequences(64)`, batch of 32, streams=8",
     "hindsight `sample_batch(256)`, 1,000,000 rows",
-    "EXPLORE",
+    "`explore`, 1 × 362 actions",
     "memory a step, Atari stacks with `Frames`",
 ]
 

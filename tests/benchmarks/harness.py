@@ -37,9 +37,8 @@ def load(factories, *args, **kwargs):
         try:
             peers[name] = factory(*args, **kwargs)
         except (ImportError, OSError, RuntimeError) as error:
-            NOT_RUN[name] = (
-                f"{type(error).__name__}: {re.sub(r'/[^ ]*/', '', str(error).splitlines()[0])[:70]}"
-            )
+            reason = re.sub(r"/\S*/|: _Z\w+", "", str(error).splitlines()[0])  # Paths and symbols.
+            NOT_RUN[name] = f"{type(error).__name__}: {reason}"
             print(f"{name} not run: {NOT_RUN[name]}", file=sys.stderr)
     return peers
 
