@@ -81,6 +81,8 @@ def cyclic():
         [np.ones(2), np.ma.array([1, 2], mask=[0, 1])],
         np.array([2**53 + 1, 0.5], object),
         collections.deque([2**53 + 1, 0.5]),
+        [[1, 2], np.ma.array([1, 2], mask=[0, 1])],
+        [-1, 2**63 + 1, 2.0],
         cyclic(),
     ],
 )
@@ -106,6 +108,12 @@ def test_integers_refuse_masks_fractions_and_rounded_floats(value):
 def test_torch_and_jax_arrays():
     torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
     leaf = torch.tensor([1.0, 2.5], requires_grad=True)
-    for value in (leaf, leaf.bfloat16(), list(leaf * 1), jnp.array([1, 2.5], jnp.bfloat16)):
+    for value in (
+        leaf,
+        leaf.bfloat16(),
+        list(leaf * 1),
+        [1.0, leaf[1] * 1],
+        jnp.array([1, 2.5], jnp.bfloat16),
+    ):
         assert v.as_floats("x", value).tolist() == [1, 2.5]
     assert v.check_number("x", leaf[1]) == 2.5

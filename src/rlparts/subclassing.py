@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from types import MemberDescriptorType
 from typing import Any
 
@@ -27,6 +29,7 @@ class Subclassable:
                     redeclared = own[field.name].converter is not field.converter
                     if redeclared and field.converter:
                         setattr(cls, field.name, _Checked(field))
+        _honour_class_defaults(cls, {name: f.alias for name, f in own.items() if f.init})
         return super().__new__(cls)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,6 +44,27 @@ class Subclassable:
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
             object.__setattr__(self, name, value)  # Frozen fields too.
+
+
+def _honour_class_defaults(cls: Any, aliases: dict[str, str]) -> None:
+    """Make a plain subclass's `epsilon = 0.5` the default, which `__init__` would overwrite."""
+    defaults: dict[str, Any] = {}
+    for kind in cls.__mro__:
+        if "__init__" in vars(kind):
+            break
+        values = {aliases[name]: value for name, value in vars(kind).items() if name in aliases}
+        defaults = {k: v for k, v in values.items() if not hasattr(v, "__set__")} | defaults
+    if defaults:
+        inherited = cls.__init__
+
+        @functools.wraps(inherited)
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            given = inspect.signature(inherited).bind_partial(self, *args, **kwargs).arguments
+            inherited(
+                self, *args, **{k: v for k, v in defaults.items() if k not in given}, **kwargs
+            )
+
+        cls.__init__ = init
 
 
 class _Checked:

@@ -174,10 +174,13 @@ def _from_list(items: Any) -> Array:
         if depth > MAX_DEPTH:  # NumPy can hang on a list that holds itself.
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     # NumPy would drop the masks of masked arrays, and fails on some tensors.
-    if hasattr(first, "__array__") and not isinstance(first, np.generic):
-        plain = {np.ndarray}.issuperset(map(type, items))
-        items = items if plain else [_to_numpy(item) for item in items]
-    array = np.asarray(items)
+    flat = depth == 1 and isinstance(first, (int, float, np.generic))
+    if not flat and not {np.ndarray, list}.issuperset(map(type, items)):
+        items = [_to_numpy(item) for item in items]
+    try:
+        array = np.asarray(items)
+    except (TypeError, RuntimeError):
+        array = np.asarray(items := [_to_numpy(item) for item in items])
     if array.dtype.kind != "f" or array.itemsize < 8 or not array.size:
         return array
     if (size := abs(array)).item(size.argmax()) < 2.0**53:
@@ -185,8 +188,8 @@ def _from_list(items: Any) -> Array:
     # It makes floats of lists such as [2**53 + 1, 0.5] and [2**63 + 1, 5], without a word.
     for where in np.argwhere((size >= 2.0**53) & (size <= 2.0**64)):
         if int(functools.reduce(operator.getitem, where, items)) != int(array[tuple(where)]):
-            if (array == size.round()).all() and size.max() <= 2.0**64:
-                return np.array(items, np.uint64)
+            if (array == array.round()).all():  # This raises where they do not fit.
+                return np.array(items, np.int64 if array.min() < 0 else np.uint64)
             raise ValueError("no one dtype holds them all exactly")
     return array
 

@@ -1,4 +1,6 @@
+import collections
 import itertools
+import types
 
 import numpy as np
 import pytest
@@ -121,6 +123,10 @@ def unpicklable(k, kind=type("Local", (), {})):  # noqa: B008
         lambda k: dict(sorted({"a": np.ones(k), "b": np.nan}.items(), reverse=bool(next(FLIP)))),
         unpicklable,
         cyclic,
+        lambda k: collections.deque([types.SimpleNamespace(x=np.full(k, np.nan), y=Opaque())]),
+        lambda k: np.array([k, np.nan, "a"], object),
+        lambda k: {Opaque(): k},
+        lambda k: complex(k, 1),
         lambda k: {str(k): 0},
     ],
 )
@@ -233,7 +239,7 @@ def test_append_episode_keeps_time_apart_from_a_list_of_agents():
 
     buffer = n_step(2)
     buffer.append_episode(
-        np.arange(3), [pair(1), pair(2)], [1, 1], terminated=True, extras=[pair(3), pair(4)]
+        np.arange(3), [pair(1), pair(2)], (1, 1), terminated=True, extras=[pair(3), pair(4)]
     )
     assert_same(
         [(step.action, step.extras) for step in buffer], [(pair(1), pair(3)), (pair(2), pair(4))]
@@ -264,3 +270,4 @@ def test_restore_brings_back_an_assigned_view(tmp_path):
 def test_observations_of_different_dtypes_link_by_value():
     steps = [step(np.float32([k]), np.float64([k + 1])) for k in (0, 1, 5)]
     assert lengths(n_step(3, steps)) == [2, 1, 1]
+    assert lengths(n_step(3, [step([0, 0], [-0.0, 1.0]), step([-0.0, 1.0], [2, 2])])) == [2, 1]

@@ -711,7 +711,8 @@ def test_a_new_run_needs_the_classes_and_takes_up_the_sampler_and_a_fresh_ratio(
     rows = Row(np.arange(50), [range(3)] * 50)
     with pytest.raises(ValidationError, match=r"classes: .*Row"), make().writer(0) as writer:
         writer.append_batch(rows)
-    with pytest.warns(RowsLostWarning), make(classes=[Row]) as replay:
+    with make(classes=[Row]) as replay:
+        assert replay.lost_rows == 0  # The refused write was never stored.
         with replay.writer(0) as writer:
             writer.append_batch(rows)
         replay.sampler.beta = 0.25
@@ -727,6 +728,46 @@ def test_a_new_run_needs_the_classes_and_takes_up_the_sampler_and_a_fresh_ratio(
     data = replay.sample_batch(1).data
     assert type(data) is Row and data.note[0] == range(3)
     assert until_timeout(replay, partial(replay.sample_batch, 1), "rows for a batch") == 0
+
+
+def test_a_new_run_needs_the_files_of_every_shard(make, tmp_path):
+    with make(checkpoint_dir=tmp_path) as replay:
+        replay.save()
+    for path in tmp_path.glob("shard-1-*"):
+        path.unlink()
+    with pytest.raises(ValidationError, match="every shard"):
+        make(checkpoint_dir=tmp_path)
+
+
+def test_what_a_copy_does_is_kept(make, tmp_path):
+    replay = make(prioritized(), shards=1, checkpoint_dir=tmp_path, prefetch=8)
+    write(replay, 0, [0, 1])
+    learner = copy.deepcopy(replay)
+    learner.update_priorities([0, 1], [0, 1])
+    assert replay.sample_batch(9).ids.tolist() == [1] * 9
+    replay.flush()
+    learner.sampler.beta = 0.25
+    learner.sample_batch(1)
+    replay.save()
+    saved = prioritized()()
+    saved.restore(tmp_path / "shard-0-of-1.npz")
+    assert saved.sampler.beta == 0.25
+
+
+def test_whole_batches_come_from_shards_that_have_enough_rows(make):
+    class Own(ReplayBuffer):
+        def append_batch(self, columns):
+            return super().append_batch(columns)
+
+        def sample_batch(self, batch_size, **options):
+            return super().sample_batch(batch_size, **options)
+
+    replay = make(partial(Own, 100))
+    write(replay, 0, range(10))
+    write(replay, 1, range(100, 109))
+    assert {tuple(replay.sample_batch(10).data["x"]) for _ in range(20)} == {tuple(range(10))}
+    with pytest.raises(ValidationError, match="append_batch"):
+        write(make(prioritized(kind=Own)), 0, [1], priorities=[1])
 
 
 # The example and the manual

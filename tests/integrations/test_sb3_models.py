@@ -116,12 +116,23 @@ def test_prioritized_dqn_refuses_a_buffer_without_priorities(tmp_path):
         model_of(PrioritizedDQN, replay_buffer_class=ReplayBuffer)
     with pytest.raises(ValidationError, match="final_beta"):
         model_of(PrioritizedDQN, final_beta=2)
-    for kind, message in ((None, "SB3ReplayBuffer"), (SB3ReplayBuffer, "Prioritized")):
+    for kind, message in ((None, "SB3ReplayBuffer"), (SB3ReplayBuffer, "alpha")):
         model_of(DQN, replay_buffer_class=kind).save_replay_buffer(tmp_path / "replay")
         model = model_of(PrioritizedDQN)
-        model.load_replay_buffer(tmp_path / "replay")
-        with pytest.raises(ValidationError, match=message):
+        with (
+            open(tmp_path / "replay.pkl", "rb") as file,
+            pytest.raises(ValidationError, match=message),
+        ):
+            model.load_replay_buffer(file)
             model.learn(30)
+
+
+def test_a_buffer_saved_with_other_n_steps_is_not_loaded(tmp_path):
+    model_of(DQN).save_replay_buffer(tmp_path / "r")
+    model = model_of(DQN, options={"n_steps": 3})
+    with open(tmp_path / "r.pkl", "rb") as file, pytest.raises(ValidationError, match="n_steps"):
+        model.load_replay_buffer(file)
+    assert model.replay_buffer.n_steps == 3
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])

@@ -356,6 +356,9 @@ def test_unsigned_hashes_go_in_together():
     buffer = ReplayBuffer(9)
     buffer.extend([2**63 + 1, 5])
     assert list(buffer) == [2**63 + 1, 5]
+    buffer = ReplayBuffer(9)
+    buffer.extend([-1.0, 2**60 + 1])
+    assert list(buffer) == [-1, 2**60 + 1]
 
 
 def test_an_error_in_rounding_leaves_no_half_written_row():

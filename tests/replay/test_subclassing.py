@@ -119,3 +119,31 @@ def test_redeclared_fields_keep_their_checks(slots):
             make()
     with pytest.raises(AttributeError):
         buffer.sampler.alpha = 0.5
+
+
+def test_a_class_attribute_is_the_new_default():
+    class Sharp(Prioritized):
+        alpha = 1
+
+    class Broken(Sharp):
+        beta = 7
+
+    assert (Sharp().alpha, Sharp(0.5).alpha, Sharp(alpha=0.25).alpha) == (1, 0.5, 0.25)
+    assert Broken(beta=1).alpha == 1
+    with pytest.raises(ValidationError, match="beta"):
+        Broken()
+
+
+def test_restore_asks_a_new_buffer_for_no_state(tmp_path):
+    class Late(ReplayBuffer):
+        def checkpoint_state(self):
+            return {"mean": self.mean}
+
+        def restore_state(self, state):
+            self.mean = state["mean"]
+
+    saved, restored = Late(2), Late(2)
+    saved.mean = 3
+    saved.save(tmp_path / "b")
+    restored.restore(tmp_path / "b")
+    assert restored.mean == 3

@@ -60,7 +60,11 @@ class EpisodeBuffer(ReplayBuffer):
         kw_only=True,
         **checked(check_instance, "hindsight", Hindsight, optional=True, fixed=True),
     )
-    _first_view: str = attrs.field(init=False, repr=False, default="")
+    _first_view: str = attrs.field(
+        init=False,
+        repr=False,
+        default=attrs.Factory(lambda s: repr(getattr(s, "view", None)), True),
+    )
     if TYPE_CHECKING:
         _storage: StepStorage = attrs.field(init=False)
 
@@ -119,6 +123,7 @@ class EpisodeBuffer(ReplayBuffer):
         Unless `terminated`, the last step is truncated.
         """
         length, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
+        rewards = list(rewards) if isinstance(rewards, tuple) else rewards
         last = np.arange(length) == length - 1
         flags = last & terminated, last & (not terminated)
         with self._lock:

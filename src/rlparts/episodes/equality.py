@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rlparts.replay.fields import is_numeric
 from rlparts.replay.structure import container_kind, keys_of, values_of
-from rlparts.validation import Array, as_array
+from rlparts.validation import Array, ValidationError, as_array
 
 
 def same_rows(a: Array, b: Array) -> Any:
@@ -18,7 +18,8 @@ def same_rows(a: Array, b: Array) -> Any:
     if a.dtype.hasobject:
         return np.fromiter(map(_same_object, a, b), bool)
     if a.dtype != b.dtype:
-        a, b = (part.astype(np.promote_types(a.dtype, b.dtype)) for part in (a, b))
+        zero = np.zeros(1, np.promote_types(a.dtype, b.dtype))
+        a, b = a + zero, b + zero  # Also turns -0.0, which an integer field stores as 0, into 0.
     if a.tobytes().startswith(b.data):
         return True
     row = f"V{a.nbytes // len(a)}"
@@ -26,26 +27,34 @@ def same_rows(a: Array, b: Array) -> Any:
 
 
 def _same_object(a: Any, b: Any) -> bool:
-    """The step is written by now, so nothing that a user's object does may raise from here."""
-    with contextlib.suppress(Exception):
-        return _same_value(a, b)
-    with contextlib.suppress(Exception):  # Cycles, and whatever `==` gives no truth for.
-        return pickle.dumps(a) == pickle.dumps(b)
-    return False
+    try:
+        return _same_value(a, b, {})
+    except Exception:  # The step is written by now, so nothing in a user's object may raise.
+        return False
 
 
-def _same_value(a: Any, b: Any) -> bool:
+def _same_value(a: Any, b: Any, under_way: dict[tuple[int, int], Any]) -> bool:
     """`==` alone fails on arrays, on NaN, and on copies of objects that do not define it."""
-    if a is b or (isinstance(a, int) and isinstance(b, int)):
-        return a is b or a == b
+    if a is b or (id(a), id(b)) in under_way:  # A cycle is as equal as the rest of it.
+        return True
+    if isinstance(a, (str, bytes, int, complex)) and isinstance(b, (str, bytes, int, complex)):
+        return a == b
+    under_way[id(a), id(b)] = a, b  # Kept alive, so that their ids are not reused.
     if is_numeric(a) and is_numeric(b):
-        a, b = as_array("obs", a), as_array("obs", b)
-        return a.shape == b.shape and bool(same_rows(a.ravel()[None], b.ravel()[None]))
-    if container_kind(a) and container_kind(b):
-        keys = keys_of(a)
-        if set(keys) != set(keys_of(b)):
-            return False
-        return all(map(_same_value, values_of(a, keys), values_of(b, keys)))
-    if type(a) is type(b) and a.__eq__(b) is NotImplemented:
-        return _same_value(a.__reduce_ex__(4), b.__reduce_ex__(4))
-    return bool(np.all(a == b))
+        with contextlib.suppress(ValidationError):
+            x, y = as_array("obs", a), as_array("obs", b)
+            return x.shape == y.shape and bool(same_rows(x.ravel()[None], y.ravel()[None]))
+    if container_kind(a) and container_kind(b) and set(keys := keys_of(a)) == set(keys_of(b)):
+        pairs = zip(values_of(a, keys), values_of(b, keys), strict=True)
+        return all(_same_value(*pair, under_way) for pair in pairs)
+    with contextlib.suppress(Exception):
+        if (a == b) is True:
+            return True
+    if type(a) is not type(b) or isinstance(a, (list, tuple)):
+        return False
+    return _same_value(_state(a), _state(b), under_way)
+
+
+def _state(value: Any) -> list[Any]:
+    """What `copy` and `pickle` rebuild an object from."""
+    return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)]

@@ -251,7 +251,13 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._ready = self._ready_input()
-        _check_agreement(_model_that_is_calling(), self.buffer.view)
+        _check_agreement(model := _model_that_is_calling(), self.buffer.view)
+        if isinstance(own := getattr(model, "replay_buffer", None), SB3ReplayBuffer):
+            loaded, built = (
+                {"n_steps": b.n_steps, **b.buffer.sampler.settings()} for b in (self, own)
+            )
+            if loaded != built:
+                raise invalid("replay buffer", f"the model's settings, {built}", str(loaded))
 
 
 class PrioritizedDQN(DQN):
@@ -358,7 +364,11 @@ def _check_frames(frames: Frames, space: spaces.Space[Any]) -> Frames:
         raise invalid("frames", f"a key among {list(parts)}", repr(key))
     if frames.stack > 1 and preprocessing.is_image_space(parts[key]):
         shape: Any = parts[key].shape
-        if shape[frames.axis % 3] != min(shape) and not min(shape) % frames.stack:
+        if (
+            shape[frames.axis % 3] > min(shape)
+            and shape.count(min(shape)) == 1
+            and not min(shape) % frames.stack
+        ):
             expected = f"axis={np.argmin(shape)}, as images arrive in shape {shape}"
             remedy = "Stable-Baselines3 moves an image's channels to the front."
             raise invalid("frames", expected, f"axis={frames.axis}", remedy)

@@ -279,11 +279,12 @@ class ReplayBuffer(Subclassable):
                 checkpoint.check_settings(state["settings"], self._settings())
                 storage, rng = self._new_storage(), checkpoint.generator(state["rng"])
                 storage.load(state["storage"])
-            old = self._storage, copy.deepcopy(self._small_state())
+            before = [(part, Subclassable.__getstate__(part)) for part in (self, self.sampler)]
             try:
                 self._become(storage, state)
             except BaseException:
-                self._become(*old)
+                for part, attributes in before:
+                    Subclassable.__setstate__(part, attributes)
                 raise
             # In place if it can be, since the caller may hold the generator too.
             if type(rng.bit_generator) is type(self.rng.bit_generator):
@@ -335,6 +336,7 @@ class ReplayBuffer(Subclassable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         version, storage = state["_storage"]
         checkpoint.check_version(version)
+        check_scratch_dir(state["scratch_dir"])
         super().__setstate__(state | {"_lock": threading.RLock()})
         self._storage = self._new_storage()
         self._storage.load(storage)

@@ -133,7 +133,7 @@ class ShardedReplay:
             sampler, self._in_parts = self._get(self._call(0, "describe"))
             self._probe = ReplayBuffer(1, sampler=sampler)
             self._probe.append(0)
-            self._unassigned = b"" if self._in_parts else self._sampler_state()
+            self._unassigned = self._sampler_state()
             self._warm_up = max(0, self.min_rows - len(self))
         except BaseException:
             self.close()
@@ -180,7 +180,8 @@ class ShardedReplay:
         with self._local.lock:
             ids = self._check_ids(ids)
             self._local.updates.append((ids.copy(), self._check_errors("errors", errors, len(ids))))
-            if len(self._local.updates) > self.prefetch:
+            # A copy that never draws has no next fetch to send them with.
+            if len(self._local.updates) > self.prefetch or self._local.wanted is None:
                 self._survey()
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
@@ -198,6 +199,7 @@ class ShardedReplay:
         if self.checkpoint_dir is None:
             raise invalid("checkpoint_dir", "a directory to save to", "None")
         self._survey()
+        # If nothing was assigned here, the shards know better: another copy may be the learner.
         state = self._sampler_state()
         self._get([self._call(shard, "save", state) for shard in range(self.shards)])
 
@@ -236,9 +238,12 @@ class ShardedReplay:
             return None
         if isinstance(sampler, Uniform):
             rows = rows.clip(max=sampler.window or rows.max())
+            if not sampler.replace and not self._in_parts:
+                rows[rows < batch_size] = 0  # A whole batch has to come from one shard.
             if rows.sum() < batch_size and not sampler.replace:
                 return None
-        sizes, state = self._share_out(rows, statuses, batches, batch_size), self._sampler_state()
+        sizes = self._share_out(rows, statuses, batches, batch_size)
+        state = self._sampler_state(always=self._in_parts)  # The shares rest on this `window`.
         replies = {}
         for shard in np.flatnonzero(sizes.any(0)).tolist():
             own, seed = [*filter(None, sizes[:, shard].tolist())], self._local.rng.integers(2**63)
@@ -275,11 +280,11 @@ class ShardedReplay:
             local.root, rest = structure(parts[0].data), iter(parts)
             local.ready.extend([next(rest) for _ in batch] for batch in requested)
 
-    def _sampler_state(self) -> bytes:
+    def _sampler_state(self, always: bool = False) -> bytes:
         """Empty until an assignment, since a user's sampler may keep state in each shard."""
         state = pickle.dumps(self.sampler.checkpoint_state())
         if state == self._unassigned:
-            return b""
+            return state if always else b""
         self._unassigned = b""
         return state
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from rlparts.episodes.buffer import EpisodeBuffer
 from rlparts.episodes.step import Step
-from rlparts.integrations.ray.columns import select
+from rlparts.integrations.ray.columns import select, structure
 from rlparts.integrations.ray.journal import Journal
 from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler
-from rlparts.replay.structure import attribute_names
+from rlparts.replay.structure import Node, attribute_names
 from rlparts.validation import Array, check_instance, import_extra, invalid
 
 ray: Any = import_extra("ray", "ray")
@@ -71,6 +71,8 @@ class Shard:
             for other in self.path.parent.glob("shard-*-of-*.npz"):
                 if (saved := other.stem.rpartition("-")[2]) != str(shards):
                     raise invalid("shards", f"{saved}, as in {directory}", str(shards))
+                if not self.path.exists() and not self.path.with_suffix(".journal").exists():
+                    raise invalid("checkpoint_dir", "the files of every shard", f"no {self.path}")
             if self.path.exists():
                 self.buffer.restore(self.path, allow_pickle=allow_pickle)
         with warnings.catch_warnings():
@@ -114,6 +116,7 @@ class Shard:
         writes = self.journal.writes.setdefault(writer, [])
         if any(number == write[0] or number < write[2] for write in writes):
             return  # Ray sent it again.
+        self._check_write(method, arguments, priorities)
         first_id = self.next_id
         try:
             ends = self._ends_of_rows(lambda: getattr(self, method)(writer, **arguments))
@@ -124,13 +127,24 @@ class Shard:
         if priorities is not None:
             errors = priorities.repeat(np.diff(ends, prepend=first_id)) if ends else priorities
             self.buffer.update_priorities(np.arange(first_id, self.next_id), errors)
-        if self.path:
-            self._check_classes()
 
-    def _check_classes(self) -> None:
+    def _check_write(self, method: str, arguments: dict[str, Any], priorities: Any) -> None:
+        if self.path:
+            self._check_classes(structure(arguments))
+        below = [kind for kind in type(self.buffer).__mro__ if kind not in EpisodeBuffer.__mro__]
+        bulk = [
+            name
+            for kind in below
+            for name in (method, "append_batch", "extend")
+            if name in vars(kind)
+        ]
+        if priorities is not None and bulk:
+            got = f"some, for a buffer whose own `{bulk[0]}` could store any number of rows"
+            raise invalid("priorities", "none", got, "Override `append` alone.")
+
+    def _check_classes(self, root: Node) -> None:
         """A checkpoint only names classes. Tell now, not after a crash, that one is unknown."""
-        root = self.buffer._storage.root
-        for kind in filter(None, (node.kind for node in root.walk())) if root else ():
+        for kind in filter(None, (node.kind for node in root.walk())):
             if attribute_names(kind) and kind.__name__ not in self.class_names:
                 remedy = "A shard needs it to read its checkpoint."
                 raise invalid("classes", f"the class {kind.__name__}", "no such class", remedy)
@@ -193,7 +207,7 @@ class Shard:
         # The learner chose this shard by the mass it saw, whatever has been written since.
         scale = seen.mass / (self.status().mass or 1)
         for size in sizes:
-            data, ids, weights = self.buffer.sample_batch(size, rng)
+            data, ids, weights = self.buffer.sample_batch(size, seed=rng)
             if in_parts and storage.priorities:
                 weights = storage.priorities.masses(ids - storage.ring.first_id) * scale
             batches.append(
@@ -209,6 +223,8 @@ class Shard:
 
     def save(self, sampler_state: bytes) -> None:
         assert self.path
+        if root := self.buffer._storage.root:  # A subclass may store classes of its own.
+            self._check_classes(root)
         self._set_sampler(sampler_state)
         self.journal.commit()  # First, so that it lists every write that the checkpoint holds.
         self.buffer.save(self.path, allow_pickle=self.allow_pickle)
