@@ -316,3 +316,11 @@ def test_a_save_leaves_one_that_is_under_way_alone(path):
         example().save(path)
         slower.write(b"last")
     assert path.read_bytes() == b"last"
+
+
+@posix_only
+def test_save_and_restore_leave_no_file_open(path):
+    buffer, before = example(), len(os.listdir("/dev/fd"))
+    buffer.save(path)
+    buffer.restore(path)
+    assert len(os.listdir("/dev/fd")) <= before
