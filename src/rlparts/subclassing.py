@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import inspect
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
 
 class Subclassable:
     """Keeps the checks of redeclared fields, and every attribute through pickle and deepcopy."""
+
+    _fields_settled: ClassVar[bool]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -22,14 +24,10 @@ class Subclassable:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Not in `__init_subclass__`, which runs before attrs has read the class.
-        own = {field.name: field for field in getattr(cls, "__attrs_attrs__", ())}
-        for base in cls.__mro__:
-            if base.__module__.startswith("rlparts."):
-                for field in vars(base).get("__attrs_attrs__", ()):
-                    redeclared = own[field.name].converter is not field.converter
-                    if redeclared and field.converter:
-                        setattr(cls, field.name, _Checked(field))
-        _honour_class_defaults(cls, {name: f.alias for name, f in own.items() if f.init})
+        if "_fields_settled" not in vars(cls):
+            _keep_checks(cls)
+            _honour_class_defaults(cls)
+            cls._fields_settled = True
         return super().__new__(cls)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,8 +44,19 @@ class Subclassable:
             object.__setattr__(self, name, value)  # Frozen fields too.
 
 
-def _honour_class_defaults(cls: Any, aliases: dict[str, str]) -> None:
+def _keep_checks(cls: Any) -> None:
+    """attrs drops the converter of a field that a subclass declares again."""
+    own = {field.name: field for field in getattr(cls, "__attrs_attrs__", ())}
+    for base in cls.__mro__:
+        if base.__module__.startswith("rlparts."):
+            for field in vars(base).get("__attrs_attrs__", ()):
+                if field.converter and own[field.name].converter is not field.converter:
+                    setattr(cls, field.name, _Checked(field))
+
+
+def _honour_class_defaults(cls: Any) -> None:
     """Make a plain subclass's `epsilon = 0.5` the default, which `__init__` would overwrite."""
+    aliases = {f.name: f.alias for f in getattr(cls, "__attrs_attrs__", ()) if f.init}
     defaults: dict[str, Any] = {}
     for kind in cls.__mro__:
         if "__init__" in vars(kind):

@@ -113,9 +113,9 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
-def check_instance(name: str, value: T, kind: Any, *, optional: bool = False) -> T:
-    """Accept an instance of the class `kind`, or with `optional` also None."""
-    if not isinstance(value, kind) and not (optional and value is None):
+def check_instance(name: str, value: T, kind: Any) -> T:
+    """Accept an instance of the class `kind`."""
+    if not isinstance(value, kind):
         raise invalid(name, f"an instance of {kind.__name__}", describe(value))
     return value
 

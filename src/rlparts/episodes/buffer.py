@@ -60,6 +60,7 @@ class EpisodeBuffer(ReplayBuffer):
         kw_only=True,
         **checked(check_instance, "hindsight", Hindsight, optional=True, fixed=True),
     )
+    # Set twice: a subclass may skip our `__attrs_post_init__`, or declare `view` after this.
     _first_view: str = attrs.field(
         init=False,
         repr=False,

@@ -114,7 +114,7 @@ class PackedFramePool(FramePool):
         page = self._free.pop() if self._free else self._fresh_page()
         if self._added >= self._next_key:  # Soon at first, in case that was a title screen.
             self._key, self._next_key = bytes(frame), self._added + min(self._added, self._key_life)
-            self._pack = _zstd().ZstdCompressor(1, _dictionary(self._key)).compress
+            self._pack = zstd().ZstdCompressor(1, _dictionary(self._key)).compress
         start = page * self._page_bytes
         self._offset, self._end = start + self._frame_bytes, start + self._page_bytes
         self._pages[page] = 0  # Or a checkpoint would carry bits of dropped frames.
@@ -145,13 +145,13 @@ class PackedFramePool(FramePool):
         return (references >> self._size_bits) // self._page_bytes
 
 
-def _zstd() -> Any:
+def zstd() -> Any:
     return import_extra("zstandard", "compress")
 
 
 def _dictionary(key: bytes) -> Any:
-    return _zstd().ZstdCompressionDict(key, _zstd().DICT_TYPE_RAWCONTENT)
+    return zstd().ZstdCompressionDict(key, zstd().DICT_TYPE_RAWCONTENT)
 
 
 def _unpacker(key: bytes) -> Any:
-    return _zstd().ZstdDecompressor(_dictionary(key)).decompress
+    return zstd().ZstdDecompressor(_dictionary(key)).decompress

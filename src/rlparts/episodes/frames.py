@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.episodes.frame_pool import FramePool, PackedFramePool
+from rlparts.episodes.frame_pool import FramePool, PackedFramePool, zstd
 from rlparts.episodes.links import NO_STEP
 from rlparts.replay.fields import Field
 from rlparts.replay.memory import Memory
@@ -21,7 +21,6 @@ from rlparts.validation import (
     check_flag,
     checked,
     describe,
-    import_extra,
     invalid,
 )
 
@@ -43,7 +42,7 @@ class Frames:
 
     def __attrs_post_init__(self) -> None:
         if self.compress:
-            import_extra("zstandard", "compress")
+            zstd()  # So that a missing extra shows now, not at the first step.
 
     def path_in(self, observation: str) -> str:
         return observation if self.key is None else join(observation, self.key)

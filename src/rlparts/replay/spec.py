@@ -14,7 +14,7 @@ Spec = dict[str, np.dtype[Any]]
 def check_spec(spec: Mapping[Any, Any] | None, path: str = "") -> Spec:
     """Give a flat `{dotted path: dtype}`."""
     pins: Spec = {}
-    for key, value in (check_instance("spec", spec, Mapping, optional=True) or {}).items():
+    for key, value in check_instance("spec", {} if spec is None else spec, Mapping).items():
         here = join(path, key)
         if isinstance(value, Mapping) and here.count(".") < MAX_DEPTH:
             pins |= check_spec(value, here)

@@ -131,16 +131,13 @@ class Shard:
     def _check_write(self, method: str, arguments: dict[str, Any], priorities: Any) -> None:
         if self.path:
             self._check_classes(structure(arguments))
+        if priorities is None:
+            return
         below = [kind for kind in type(self.buffer).__mro__ if kind not in EpisodeBuffer.__mro__]
-        bulk = [
-            name
-            for kind in below
-            for name in (method, "append_batch", "extend")
-            if name in vars(kind)
-        ]
-        if priorities is not None and bulk:
-            got = f"some, for a buffer whose own `{bulk[0]}` could store any number of rows"
-            raise invalid("priorities", "none", got, "Override `append` alone.")
+        for name in (method, "append_batch", "extend"):
+            if any(name in vars(kind) for kind in below):
+                got = f"some, for a buffer whose own `{name}` could store any number of rows"
+                raise invalid("priorities", "none", got, "Override `append` alone.")
 
     def _check_classes(self, root: Node) -> None:
         """A checkpoint only names classes. Tell now, not after a crash, that one is unknown."""
