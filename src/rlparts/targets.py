@@ -1,0 +1,257 @@
+"""Training targets: λ-returns, and values as distributions over bins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import attrs
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from rlparts.validation import (
+    Array,
+    as_array,
+    as_mask,
+    check_choice,
+    check_count,
+    check_number,
+    check_shape,
+    describe,
+    invalid,
+    require,
+)
+
+MAX_BINS = 2**20
+_WIDE = 128  # From so many sequences on, a loop over time is quicker than doubling.
+_MUZERO_SLOPE = 0.001
+_SUM_TOLERANCE = 0.02  # A softmax in bfloat16 misses 1 by up to 0.01.
+
+
+def lambda_returns(
+    rewards: ArrayLike,
+    discounts: ArrayLike,
+    next_values: ArrayLike,
+    *,
+    n: int | None = None,
+    lam: float = 1,
+    mask: ArrayLike | None = None,
+    cut: ArrayLike | None = None,
+    axis: int = -1,
+) -> Array:
+    """Give the λ-return of every step, looking at most `n` steps ahead.
+
+        G[t] = r[t] + d[t] * ((1 - lam) * v[t] + lam * G[t + 1])
+
+    The sum stops with `r[t] + d[t] * v[t]` at the n-th step, at the last step, at the last one
+    before padding, and where `cut` is true. GAE is the result less the values of the steps' own
+    observations.
+
+    Args:
+        rewards: `[..., T]`, with time along `axis`.
+        discounts: `[..., T]`, or one number for all steps, from -1 to 1. A discount of 0 ends an
+            episode, and a negative one hands the move to the opponent.
+        next_values: `[..., T]`, the value of each step's `next_obs`. It may be NaN where the
+            discount is 0.
+        n: The most rewards in one return. None sets no limit.
+        lam: λ, from 0 (one-step targets) to 1 (n-step returns).
+        mask: `[..., T]`, false at padding. Any input may be NaN there.
+        cut: `[..., T]`, true where an episode was truncated.
+        axis: The time axis of all of these.
+
+    Returns:
+        `[..., T]` returns, 0 where `mask` is false. They are float32 if the arrays of floats that
+        were given are all float32 or narrower, and float64 otherwise.
+
+    Raises:
+        ValidationError: The shapes differ, an argument is out of its range, or a reward or value
+            that counts is not finite.
+    """
+    rewards, discounts = as_array("rewards", rewards), as_array("discounts", discounts)
+    if not rewards.ndim:
+        raise invalid("rewards", "an array with a time axis", describe(rewards.item()))
+    shape, remedy = rewards.shape, "It must match `rewards`."
+    next_values = check_shape("next_values", as_array("next_values", next_values), shape, remedy)
+    if discounts.ndim:
+        check_shape("discounts", discounts, shape, remedy)
+    dtype = _result_dtype(rewards, discounts, next_values)
+    axis = check_count("axis", axis, -len(shape), len(shape) - 1)
+    n = shape[axis] if n is None else check_count("n", n)
+    lam = check_number("lam", lam, 0, 1)
+
+    # `stops` and all that follows it has time first.
+    stops = np.zeros(shape, bool) if cut is None else as_mask("cut", cut, shape).copy()
+    stops = stops.swapaxes(axis, 0)
+    stops[-1:] = True
+    if mask is not None:
+        mask = as_mask("mask", mask, shape)
+        rewards, discounts = np.where(mask, rewards, 0), np.where(mask, discounts, 0)
+        stops[:-1] |= ~mask.swapaxes(axis, 0)[1:]
+    require("rewards", rewards, np.isfinite(rewards), "finite numbers")
+    require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "numbers from -1 to 1")
+    if not np.isfinite(next_values).all():
+        next_values = np.where(discounts == 0, 0, next_values)
+        require("next_values", next_values, np.isfinite(next_values), "finite numbers")
+
+    r, d, v = (
+        np.broadcast_to(array, shape).swapaxes(axis, 0).astype(np.float64, order="C", copy=False)
+        for array in (rewards, discounts, next_values)
+    )
+    one_step = d * v
+    one_step += r
+    slope = d * lam
+    np.copyto(slope, 0, where=stops)
+    returns = _look_ahead(one_step, one_step - slope * v, slope, n)
+    return returns.swapaxes(0, axis).astype(dtype, order="C", copy=False)
+
+
+def _look_ahead(returns: Array, offset: Array, slope: Array, n: int) -> Array:
+    """Lengthen one-step `returns` to `n` steps by `G[t] = offset[t] + slope[t] * G[t + 1]`.
+
+    All are `[T, ...]` and are overwritten. `slope` is 0 at the last step.
+    """
+    length = len(returns)
+    if n >= length and returns.size >= _WIDE * length:
+        for t in reversed(range(length - 1)):
+            offset[t] += slope[t] * offset[t + 1]
+        return offset
+    # Doubling: `offset` and `slope` take G[t + span] to G[t]. Each bit of n - 1 adds one span.
+    span = 1
+    while span < min(n, length):
+        if n < length and (n - 1) & span:
+            returns[:-span] = offset[:-span] + slope[:-span] * returns[span:]
+            returns[-span:] = offset[-span:]
+        offset[:-span] += slope[:-span] * offset[span:]
+        slope[:-span] = slope[:-span] * slope[span:]
+        span *= 2
+    return returns if n < length else offset
+
+
+def _result_dtype(*arrays: Array) -> DTypeLike:
+    """As in NumPy's arithmetic, one number does not widen an array."""
+    sizes = [array.itemsize for array in arrays if array.dtype.kind == "f" and array.ndim]
+    return np.float32 if max(sizes, default=8) <= 4 else np.float64
+
+
+def _muzero(x: Array) -> Array:
+    squashed: Array = np.sign(x) * (np.sqrt(abs(x) + 1) - 1) + _MUZERO_SLOPE * x
+    return squashed
+
+
+def _muzero_inverse(y: Array) -> Array:
+    # s = sqrt(|x| + 1) - 1 solves slope * s**2 + b * s = |y|. This form of the root cannot cancel.
+    b = 1 + 2 * _MUZERO_SLOPE
+    s = 2 * abs(y) / (b + np.sqrt(b * b + 4 * _MUZERO_SLOPE * abs(y)))
+    x: Array = np.sign(y) * s * (s + 2)
+    return x
+
+
+class _Transform(NamedTuple):
+    forward: Callable[[Array], Array]
+    inverse: Callable[[Array], Array]
+
+
+_TRANSFORMS = {
+    None: _Transform(lambda x: x, lambda y: y),
+    "muzero": _Transform(_muzero, _muzero_inverse),
+    "symlog": _Transform(
+        lambda x: np.sign(x) * np.log1p(abs(x)), lambda y: np.sign(y) * np.expm1(abs(y))
+    ),
+}
+
+
+def _check_low(low: float) -> float:
+    return check_number("low", low, -1e300, 1e300)
+
+
+def _check_high(high: float) -> float:
+    return check_number("high", high, -1e300, 1e300)
+
+
+def _check_bins(bins: int) -> int:
+    return check_count("bins", bins, 2, MAX_BINS)
+
+
+@attrs.frozen
+class TwoHot:
+    """Writes a number as weights on its two nearest bins, for a value or reward head.
+
+    The bins lie evenly from `low` to `high`, after `transform`. So MuZero's head is
+    `TwoHot(-300, 300, 601, "muzero")`, which holds values up to about 58,700.
+
+    Args:
+        low: The first bin.
+        high: The last bin.
+        bins: The number of bins, at least 2.
+        transform: None, "muzero" for `sign(x) * (sqrt(|x| + 1) - 1) + 0.001 * x`, or "symlog" for
+            `sign(x) * ln(|x| + 1)`.
+
+    Raises:
+        ValidationError: An argument is out of its range, or `high` is not above `low`.
+    """
+
+    low: float = attrs.field(converter=_check_low)
+    high: float = attrs.field(converter=_check_high)
+    bins: int = attrs.field(converter=_check_bins)
+    transform: Literal["muzero", "symlog"] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.high <= self.low:
+            raise invalid("high", f"a number above low={self.low}", str(self.high))
+        if self.transform is not None:
+            check_choice("transform", self.transform, ("muzero", "symlog"))
+
+    @property
+    def support(self) -> Array:
+        """`[bins]`: where the bins lie, after `transform`."""
+        return np.linspace(self.low, self.high, self.bins)
+
+    def encode(self, values: ArrayLike) -> Array:
+        """Split each value between two neighbouring bins, so that their weighted mean is the value.
+
+        Args:
+            values: `[...]`. Those beyond the ends go to the end bins.
+
+        Returns:
+            `[..., bins]` probabilities: float32 for an array of float32 or narrower floats, and
+            float64 otherwise.
+
+        Raises:
+            ValidationError: A value is NaN, or is not a number.
+        """
+        values = as_array("values", values)
+        require("values", values, values == values, "numbers other than NaN")
+        squashed = _TRANSFORMS[self.transform].forward(values.astype(np.float64).ravel())
+        inside, last = np.minimum(np.maximum(squashed, self.low), self.high), self.bins - 1
+        place = np.minimum((inside - self.low) * last / (self.high - self.low), last)
+        lower = np.minimum(place.astype(np.intp), last - 1)
+        upper_share = place - lower
+        probabilities = np.zeros(values.size * self.bins, _result_dtype(values))
+        lower += np.arange(0, probabilities.size, self.bins)
+        probabilities[lower] = 1 - upper_share
+        probabilities[lower + 1] = upper_share
+        return probabilities.reshape(*values.shape, self.bins)
+
+    def decode(self, probabilities: ArrayLike) -> Array:
+        """Give the mean bin of each distribution, with `transform` undone.
+
+        Args:
+            probabilities: `[..., bins]`, such as the softmax of a head's logits.
+
+        Returns:
+            `[...]` values: float32 for float32 or narrower floats, and float64 otherwise.
+
+        Raises:
+            ValidationError: The last axis is not `bins` long, an entry is negative or NaN, or a
+                distribution does not sum to 1.
+        """
+        name, remedy = "probabilities", "If these are logits, take their softmax first."
+        probabilities = as_array(name, probabilities)
+        check_shape(name, probabilities, (*probabilities.shape[:-1], self.bins))
+        if not probabilities.min(initial=0) >= 0:
+            require(name, probabilities, probabilities >= 0, "numbers of at least 0", remedy)
+        weights = probabilities.astype(np.float64, copy=False)
+        totals = weights.sum(-1)
+        require(name, totals, abs(totals - 1) <= _SUM_TOLERANCE, "a sum of 1", remedy)
+        values = _TRANSFORMS[self.transform].inverse(weights @ self.support / totals)
+        return values.astype(_result_dtype(probabilities), copy=False)
