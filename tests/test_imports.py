@@ -9,15 +9,20 @@ import pytest
 import rlparts
 
 SOURCE = Path(rlparts.__file__).parent
-BASE = {"validation", "subclassing"}
+BASE = {"validation", "subclassing", "randomness", "nest"}
 MAY_IMPORT = {
     "validation": set(),
-    "subclassing": set(),
+    "subclassing": {"validation", "randomness"},
+    "randomness": {"validation"},
+    "nest": {"validation"},
+    "targets": BASE,
+    "search": BASE | {"root", "search"},
+    "writers": BASE | {"replay", "episodes", "writers"},
     "root": BASE | {"root"},
     "replay": BASE | {"replay"},
     "episodes": BASE | {"replay", "episodes"},
-    "integrations": BASE | {"replay", "episodes", "integrations", *rlparts.__all__},
-    "__init__": BASE | {"replay", "episodes", "root"},
+    "integrations": BASE | {"replay", "episodes", "writers", "integrations", *rlparts.__all__},
+    "__init__": BASE | {"replay", "episodes", "root", "search", "targets", "writers"},
 }
 
 

@@ -16,11 +16,11 @@ from rlparts.episodes.step import Step, check_step
 from rlparts.episodes.storage import StepStorage
 from rlparts.episodes.views import SequenceRow, View
 from rlparts.episodes.window import Window
+from rlparts.nest import Node
 from rlparts.replay import fast_path
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.fields import as_rows, count_rows
 from rlparts.replay.memory import Memory
-from rlparts.replay.structure import Node
 from rlparts.validation import (
     Array,
     as_integers,

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlparts.nest import container_kind, keys_of, values_of
 from rlparts.replay.fields import is_numeric
-from rlparts.replay.structure import container_kind, keys_of, values_of
 from rlparts.validation import Array, ValidationError, as_array
 
 

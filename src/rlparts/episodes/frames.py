@@ -11,10 +11,10 @@ import numpy as np
 
 from rlparts.episodes.frame_pool import FramePool, PackedFramePool, zstd
 from rlparts.episodes.links import NO_STEP
+from rlparts.nest import join
 from rlparts.replay.fields import Field
 from rlparts.replay.memory import Memory
 from rlparts.replay.ring import Ring
-from rlparts.replay.structure import join
 from rlparts.validation import (
     Array,
     check_count,

@@ -13,12 +13,12 @@ from rlparts.episodes.equality import same_rows
 from rlparts.episodes.frames import FrameField, Frames, FrameStore
 from rlparts.episodes.links import NO_STEP, Links
 from rlparts.episodes.step import ACHIEVED, DESIRED, FLAGS, check_fields, step_spec
+from rlparts.nest import Node
 from rlparts.replay import fast_path
 from rlparts.replay.fields import Field
 from rlparts.replay.memory import Memory
 from rlparts.replay.spec import Spec
 from rlparts.replay.storage import Leaves, Storage
-from rlparts.replay.structure import Node
 from rlparts.validation import Array
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.replay.structure import attribute_names
+from rlparts.nest import attribute_names
 from rlparts.validation import Array, ValidationError, describe, invalid
 
 CHUNK_BYTES = 2**18

@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlparts.nest import Node, pack
 from rlparts.replay.fields import Field, Misfit, count_rows
 from rlparts.replay.ring import Ring
-from rlparts.replay.structure import Node, pack
 
 Function = Callable[..., Any]
 

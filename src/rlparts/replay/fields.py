@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.replay.structure import PIN_OBJECT, container_kind, name_of
+from rlparts.nest import PIN_OBJECT, container_kind, name_of
 from rlparts.validation import (
     Array,
     ValidationError,

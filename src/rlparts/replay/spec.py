@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlparts.replay.structure import join
+from rlparts.nest import join
 from rlparts.validation import MAX_DEPTH, REAL_DTYPES, check_instance, describe, invalid
 
 Spec = dict[str, np.dtype[Any]]

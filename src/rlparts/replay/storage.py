@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlparts.nest import Node, container_kind, join, list_shape
 from rlparts.replay import fast_path
 from rlparts.replay.encoding import Rows
 from rlparts.replay.fast_path import Writers
@@ -25,7 +26,6 @@ from rlparts.replay.memory import Memory
 from rlparts.replay.priorities import Priorities
 from rlparts.replay.ring import Ring
 from rlparts.replay.spec import Spec, pin_of
-from rlparts.replay.structure import Node, container_kind, join, list_shape
 from rlparts.validation import Array, ValidationError, check_count, check_instance, invalid
 
 Leaves = dict[str, Any]  # A value for each field, by path.
@@ -60,7 +60,10 @@ class Storage:
 
     def structure(self, value: Any, batch: bool, path: str = "") -> Node:
         """Tell the containers of a transition, or of a batch, from its fields."""
-        return Node.of(value, lambda here, part: self._kind_of(here, part, batch), path)
+        root = Node.of(value, lambda here, part: self._kind_of(here, part, batch), path)
+        if not path and not root.field_paths():
+            raise invalid("transition", "at least one field", "none")
+        return root
 
     def is_container(self, path: str) -> bool:
         return path in self._nodes and path not in self.fields

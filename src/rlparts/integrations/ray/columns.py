@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from rlparts.nest import Node, container_kind, name_of, pack
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.fields import count_rows
-from rlparts.replay.structure import Node, container_kind, name_of, pack
 from rlparts.validation import Array, as_array, invalid
 
 

@@ -20,9 +20,9 @@ import numpy as np
 from rlparts.integrations.ray.columns import combine, join, portable, structure
 from rlparts.integrations.ray.shard import Host, Shard, Status, Unanswered, ray
 from rlparts.integrations.ray.writer import Writer
+from rlparts.nest import Node
 from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.samplers import Prioritized, Sampler, Uniform, importance_weights
-from rlparts.replay.structure import Node
 from rlparts.validation import (
     Array,
     ValidationError,

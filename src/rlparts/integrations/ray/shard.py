@@ -14,9 +14,9 @@ from rlparts.episodes.buffer import EpisodeBuffer
 from rlparts.episodes.step import Step
 from rlparts.integrations.ray.columns import select, structure
 from rlparts.integrations.ray.journal import Journal
+from rlparts.nest import Node, attribute_names
 from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler
-from rlparts.replay.structure import Node, attribute_names
 from rlparts.validation import Array, check_instance, import_extra, invalid
 
 ray: Any = import_extra("ray", "ray")

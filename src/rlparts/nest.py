@@ -1,4 +1,8 @@
-"""The containers of a transition: how to take one apart into fields, and put one together."""
+"""The one walker of nested values: how to take one apart into fields, and put one together.
+
+A container is a dict, list, tuple, named tuple, dataclass or attrs instance. Everything else is a
+leaf. A path joins the keys that lead to a part with dots, and the path of the whole is empty.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +33,9 @@ class Node:
     children: tuple[Node, ...] = ()
 
     @classmethod
-    def of(cls, value: Any, kind_of: KindOf, path: str) -> Node:
+    def of(cls, value: Any, kind_of: KindOf, path: str = "") -> Node:
         """Read the structure of `value`. `kind_of(path, part)` tells containers from fields."""
-        root = _read_node(path, value, kind_of, set(), 0)
-        if not path and not root.field_paths():
-            raise invalid("transition", "at least one field", describe(value))
-        return root
+        return _read_node(path, value, kind_of, set(), 0)
 
     def walk(self) -> Iterator[Node]:
         yield self
@@ -66,6 +67,19 @@ class Node:
         pairs = zip(self.children, self.unpack(value, batch), strict=True)
         return [leaf for child, part in pairs for leaf in child.flatten(part, batch)]
 
+    def map(self, function: Callable[..., Any], *nests: Any) -> Any:
+        """`map_leaves`, for nests that are known to have this structure."""
+        if self.kind is None:
+            return function(self.path, *nests)
+        parts = zip(self.children, *(self.unpack(nest, True) for nest in nests), strict=True)
+        return pack(self.kind, self.keys, [child.map(function, *rest) for child, *rest in parts])
+
+    def build(self, leaf: Callable[[str], Any]) -> Any:
+        """Build a nest of this structure, whose leaves are `leaf(path)`."""
+        if self.kind is None:
+            return leaf(self.path)
+        return pack(self.kind, self.keys, [child.build(leaf) for child in self.children])
+
     def to_state(self) -> Any:
         children = [child.to_state() for child in self.children]
         return self.kind and {"kind": self.kind, "keys": list(self.keys), "children": children}
@@ -77,6 +91,24 @@ class Node:
         pairs = zip(state["keys"], state["children"], strict=True)
         children = tuple(cls.from_state(child, join(path, key)) for key, child in pairs)
         return Node(path, state["kind"], tuple(state["keys"]), children)
+
+
+def batch_kind(path: str, part: Any) -> type[Any] | None:
+    """A `KindOf` for batches, where a list below the top level holds the rows of one field."""
+    if part is None:
+        return NoneType
+    return None if path and isinstance(part, list) else container_kind(part)
+
+
+def leaves(nest: Any, kind_of: KindOf = batch_kind) -> dict[str, Any]:
+    """Give the leaves of `nest` by path."""
+    root = Node.of(nest, kind_of)
+    return dict(zip(root.field_paths(), root.flatten(nest, batch=True), strict=True))
+
+
+def map_leaves(function: Callable[..., Any], *nests: Any, kind_of: KindOf = batch_kind) -> Any:
+    """Build a nest like the first, whose leaves are `function(path, *that leaf of each nest)`."""
+    return Node.of(nests[0], kind_of).map(function, *nests)
 
 
 def _read_node(path: str, value: Any, kind_of: KindOf, seen: set[str], depth: int) -> Node:
