@@ -1,99 +1,121 @@
-"""What `record` adds to a step, beside a loop that appends by hand to Stable-Baselines3's buffer.
+"""What `record` adds to a step, beside CleanRL's way of adding to Stable-Baselines3's buffer.
 
-The envs only replay prepared results, so nearly all the time is the recording's. The floor is the
-bare env. SB3's rows cannot skip one env's reset, so the vector env resets in the same step.
+A timed call is a run of steps and then one 3-step draw of one row, so that the links that rlparts
+puts off until a read are counted. The figures are for one step. SB3's rows cannot skip one env's
+reset, so for it a vector env resets in the same step.
 """
 
 import itertools
-from functools import partial
 
 import numpy as np
 
-from rlparts import EpisodeBuffer
+from rlparts import EpisodeBuffer, NStep
 from tests.benchmarks.harness import benchmark, compare, load
 
-CAPACITY, OBS_SIZE, EPISODE_STEPS = 100_000, 17, 200
+CAPACITY, RECORDED_STEPS, RUN = 100_000, 1000, 100
 
 
-def prepared_env(count):
-    """A single env if `count` is None. The episodes of a vector env end at different steps."""
+def replayed_cartpole(count, mode):
+    """An env that replays real CartPole's results, so that the time is nearly all the recording's.
+
+    It is a single env if `count` is None.
+    """
     import gymnasium as gym
 
-    shape = (EPISODE_STEPS, count or 1, OBS_SIZE)
-    observations = np.random.default_rng(0).random(shape, np.float32)
-    ends = np.arange(EPISODE_STEPS)[:, None] == np.arange(count or 1) * 3 % EPISODE_STEPS
-    results = [
-        (obs, np.ones(count), ended, ended & False, {"final_obs": -obs} if ended.any() else {})
-        if count
-        else (obs[0], 1.0, bool(ended[0]), False, {})
-        for obs, ended in zip(observations, ends, strict=True)
-    ]
+    options = {"vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": mode}}
+    real = gym.make_vec("CartPole-v1", count, **options) if count else gym.make("CartPole-v1")
+    real.action_space.seed(0)
+    starts, results = [real.reset(seed=0)], []
+    for _ in range(RECORDED_STEPS):
+        results.append(real.step(real.action_space.sample()))
+        if not count and results[-1][2]:
+            starts.append(real.reset())
 
-    class Prepared(gym.vector.VectorEnv if count else gym.Env):
-        single_observation_space = gym.spaces.Box(-1, 1, (OBS_SIZE,))
+    class Replayed(gym.vector.VectorEnv if count else gym.Env):
+        single_observation_space = gym.spaces.Box(-np.inf, np.inf, (4,))
         single_action_space = gym.spaces.Discrete(2)
-        num_envs, autoreset_mode = count or 1, gym.vector.AutoresetMode.SAME_STEP
-        upcoming = itertools.cycle(results)
+        num_envs, autoreset_mode = count or 1, gym.vector.AutoresetMode(mode)
+        resets, steps = itertools.cycle(starts), itertools.cycle(results)
 
         def reset(self, *, seed=None, options=None):
-            return results[0][0], {}
+            return next(self.resets)
 
         def step(self, action):
-            return next(self.upcoming)
+            return next(self.steps)
 
-    return Prepared()
+    return Replayed()
 
 
-def stepper(env, count):
+def runner(env, actions, then=lambda: None):
     env.reset()
 
-    def step_single():
-        if env.step(1)[2]:
-            env.reset()
+    def run_single():
+        for _ in range(RUN):
+            if env.step(actions)[2]:
+                env.reset()
+        then()
 
-    return partial(env.step, np.ones(count, int)) if count else step_single
+    def run_vector():
+        for _ in range(RUN):
+            env.step(actions)
+        then()
+
+    return run_vector if np.ndim(actions) else run_single
 
 
-def sb3_stepper(count):
-    from stable_baselines3.common.buffers import ReplayBuffer
+def our_runner(count, mode, actions):
+    from rlparts.integrations.gymnasium import record
 
-    env = prepared_env(count)
+    buffer = EpisodeBuffer(CAPACITY, view=NStep(3, 0.99), seed=0)
+    env = record(replayed_cartpole(count, mode), buffer)
+    return runner(env, actions, lambda: buffer.sample_batch(1))
+
+
+def cleanrl_runner(count, actions):
+    from stable_baselines3.common.buffers import NStepReplayBuffer
+
+    env = replayed_cartpole(count, "SameStep")
     spaces = env.single_observation_space, env.single_action_space
-    buffer = ReplayBuffer(CAPACITY, *spaces, device="cpu", n_envs=env.num_envs)
-    obs, actions = env.reset()[0], np.ones(env.num_envs, int)
+    options = {"n_envs": env.num_envs, "handle_timeout_termination": False}
+    buffer = NStepReplayBuffer(CAPACITY, *spaces, "cpu", **options)
+    obs, column = env.reset()[0], np.asarray(actions)
 
-    def step_single():
+    def run_single():
         nonlocal obs
-        next_obs, reward, terminated, truncated, _ = env.step(1)
-        infos = [{"TimeLimit.truncated": truncated and not terminated}]
-        buffer.add(obs, next_obs, actions, reward, terminated or truncated, infos)
-        obs = env.reset()[0] if terminated or truncated else next_obs
+        for _ in range(RUN):
+            next_obs, reward, terminated, truncated, info = env.step(actions)
+            buffer.add(obs, next_obs, column, reward, terminated, info)
+            obs = env.reset()[0] if terminated or truncated else next_obs
+        buffer.sample(1)
 
-    def step_vector():
+    def run_vector():
         nonlocal obs
-        new_obs, rewards, terminated, truncated, info = env.step(actions)
-        next_obs, ended = new_obs, terminated | truncated
-        if "final_obs" in info:
+        for _ in range(RUN):
+            new_obs, rewards, terminated, truncated, info = env.step(actions)
             next_obs = new_obs.copy()
-            for row in np.flatnonzero(ended):
-                next_obs[row] = info["final_obs"][row]
-        infos = [{"TimeLimit.truncated": flag} for flag in (truncated & ~terminated).tolist()]
-        buffer.add(obs, next_obs, actions, rewards, ended, infos)
-        obs = new_obs
+            if "final_obs" in info:
+                for row in (terminated | truncated).nonzero()[0]:
+                    next_obs[row] = info["final_obs"][row]
+            buffer.add(obs, next_obs, actions, rewards, terminated, info)
+            obs = new_obs
+        buffer.sample(1)
 
-    return step_vector if count else step_single
+    return run_vector if count else run_single
 
 
 @benchmark
 def record():
-    from rlparts.integrations.gymnasium import record
-
-    for count in None, 8, 64:
-        ours = stepper(record(prepared_env(count), EpisodeBuffer(CAPACITY)), count)
-        peers = load({"SB3 by hand": sb3_stepper}, count)
-        for step in ours, *peers.values():
-            for _ in range(CAPACITY // (count or 1)):
-                step()
-        workload = f"`record`, a step of {f'{count} envs' if count else 'one env'}"
-        floor = stepper(prepared_env(count), count)
-        yield compare(f"{workload}, {OBS_SIZE} values", ours, peers, floor=floor)
+    cases = [(None, "SameStep", np.int64), (None, "SameStep", np.int32)]
+    cases += [(count, mode, np.int64) for count in (8, 64) for mode in ("SameStep", "NextStep")]
+    for count, mode, dtype in [*cases, (8, "SameStep", np.int32)]:
+        actions = np.ones(count, dtype) if count else dtype(1)
+        ours = our_runner(count, mode, actions)
+        peers = load({"SB3, as in CleanRL": cleanrl_runner}, count, actions)
+        for run in ours, *peers.values():
+            for _ in range(CAPACITY // (count or 1) // RUN + 1):
+                run()
+        envs = f"{count} envs, {mode}" if count else "one env"
+        workload = f"`record`, a step of CartPole, {envs}, {dtype.__name__} actions"
+        row = compare(workload, ours, peers, floor=runner(replayed_cartpole(count, mode), actions))
+        peers = {name: time / RUN for name, time in row.peers.items()}
+        yield row._replace(ours=row.ours / RUN, peers=peers, floor=row.floor / RUN)

@@ -21,8 +21,17 @@ def to_torch(
 ) -> Any:
     """Give `batch` in the same containers, with a tensor for each field of numbers.
 
-    float64 becomes float32, as networks expect. Where the dtype stays, a tensor on the CPU shares
-    its array's memory. Text, None and other objects are left as they are.
+    Args:
+        batch: A `Batch`, or any nest of arrays, tensors and numbers.
+        device: Where the tensors go. None leaves arrays on the CPU, and tensors where they are.
+        keep_float64: Keep float64, which otherwise becomes float32, as networks expect.
+
+    Returns:
+        The same nest. Where its dtype stays, a tensor on the CPU shares its array's memory. Text,
+        None and other objects are left as they are.
+
+    Raises:
+        ValidationError: An array holds a float64 value that is too large for float32.
     """
     narrow = keep_float64 is False or not check_flag("keep_float64", keep_float64)
     return _convert("batch", batch, device, narrow)

@@ -1,0 +1,55 @@
+"""`record`: wrap a Gymnasium env so that its transitions go into an `EpisodeBuffer`."""
+
+from __future__ import annotations
+
+from typing import Any, overload
+
+from rlparts.validation import check_instance, import_extra
+
+import_extra("gymnasium", "gymnasium")
+# ruff: noqa: E402
+import gymnasium as gym
+
+from rlparts.integrations.gymnasium.pools import AtariRecorder, EnvpoolRecorder
+from rlparts.integrations.gymnasium.recorder import Destination
+from rlparts.integrations.gymnasium.single import SingleRecorder
+from rlparts.integrations.gymnasium.vector import BatchRecorder, VectorRecorder
+
+__all__ = ["record"]
+
+_SingleRecorder, _VectorRecorder = SingleRecorder, VectorRecorder  # As in pickles of version 0.1.
+
+
+@overload
+def record(
+    env: gym.vector.VectorEnv[Any, Any, Any], buffer: Destination, *, first_stream: int = 0
+) -> BatchRecorder: ...
+@overload
+def record(
+    env: gym.Env[Any, Any], buffer: Destination, *, first_stream: int = 0
+) -> SingleRecorder: ...
+def record(env: Any, buffer: Destination, *, first_stream: int = 0) -> Any:
+    """Wrap an env, so that stepping it appends each real transition to `buffer` as a `Step`.
+
+    Each step has its true final observation, and resets never become rows. The wrapper's `step`
+    also takes `extras=`, which is stored with that step.
+
+    Args:
+        env: A single or a vector env, those of ALE and envpool included.
+        buffer: An `EpisodeBuffer`, or a writer that feeds one from another process.
+        first_stream: The stream of a single env. Env i of a vector env uses `first_stream + i`.
+
+    Returns:
+        A `gymnasium.Wrapper` or `VectorWrapper`, whose calls return what `env` returns.
+
+    Raises:
+        ValidationError: An argument is of the wrong kind, the env's resets cannot be told from its
+            transitions, or the rows would go into a worker's own copy of `buffer`.
+    """
+    if not isinstance(env, gym.vector.VectorEnv):
+        return SingleRecorder(check_instance("env", env, gym.Env), buffer, first_stream)
+    if hasattr(env.unwrapped, "ale"):
+        return AtariRecorder(env, buffer, first_stream)
+    if hasattr(env.unwrapped, "all_env_ids"):
+        return EnvpoolRecorder(env, buffer, first_stream)
+    return VectorRecorder(env, buffer, first_stream)

@@ -1,0 +1,187 @@
+"""Recording a vector env whose envs all step together."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rlparts.episodes.step import Step
+from rlparts.integrations.gymnasium import autoreset
+from rlparts.integrations.gymnasium.copies import copy_batch, copy_rows, copy_value, take_rows
+from rlparts.integrations.gymnasium.recorder import UNFINISHED, Destination, Recorder, wrappers_of
+from rlparts.nest import map_leaves
+from rlparts.validation import Array, as_array, as_mask, invalid
+
+VectorEnv = gym.vector.VectorEnv[Any, Any, Any]
+Result = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+
+class BatchRecorder(Recorder, gym.vector.VectorWrapper):
+    """What `record` gives for any vector env."""
+
+    def __init__(self, env: VectorEnv, buffer: Destination, first_stream: int) -> None:
+        super().__init__(env, buffer, first_stream)
+        self._base: Any = env.unwrapped
+        self._mode = autoreset.autoreset_mode(env)
+        self._flags_may_differ = any(map(autoreset.has_own_step, wrappers_of(env)))
+
+    def step(self, actions: Any, *, extras: Any = None) -> Result:
+        """Step the envs, and store each row that is not an automatic reset.
+
+        Args:
+            actions: As the env takes them.
+            extras: Anything to store with these steps. Each field has one row for each action.
+
+        Returns:
+            What the env returns.
+
+        Raises:
+            ValidationError: An episode is not open, a row's true next observation is not known, or
+                the buffer refuses the steps.
+        """
+        raise NotImplementedError
+
+    def _store(self, steps: Step, env_ids: Array | None) -> None:
+        """Append one step for each of `env_ids`, or for each env in order."""
+        try:
+            if env_ids is None:
+                self._buffer.append_batch(steps)
+            elif len(env_ids):
+                first = self._first_stream
+                self._buffer.append_batch(steps, env_ids + first if first else env_ids)
+        except BaseException:  # Nothing may link across the gap.
+            self._end_episodes(range(self.num_envs) if env_ids is None else env_ids.tolist())
+            raise
+        finally:
+            self._fault = ""
+
+
+class VectorRecorder(BatchRecorder):
+    """`_ended` marks the envs whose episode is over, and whose next row is no transition."""
+
+    def __init__(self, env: VectorEnv, buffer: Destination, first_stream: int) -> None:
+        super().__init__(env, buffer, first_stream)
+        self._one_obs, self._one_action = env.single_observation_space, env.single_action_space
+        self._obs: Any = None
+        self._ended = np.zeros(env.num_envs, bool)
+        self._all_ids = np.arange(env.num_envs) if first_stream else None
+        self._watch = autoreset.ResetWatch(self._base) if self._flags_may_differ else None
+        self._flagged = np.zeros(env.num_envs, bool)  # By the wrappers, at the last watched step.
+        same_step = self._mode is AutoresetMode.SAME_STEP
+        self._copies_final_obs = same_step and isinstance(self._base, gym.vector.SyncVectorEnv)
+        self._copiers: tuple[list[Any], list[autoreset.FinalObsCopier]] = [], []
+        in_workers = same_step and isinstance(self._base, gym.vector.AsyncVectorEnv)
+        self._may_overwrite = set(range(env.num_envs) if in_workers else ())
+
+    def reset(
+        self, *, seed: Any = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those of `options["reset_mask"]`, and end their open episodes."""
+        mask = autoreset.reset_mask(options, self.num_envs)
+        self._check_reset(mask)
+        self._begin_reset(np.flatnonzero(mask).tolist())
+        with self._watch.watching() if self._watch else contextlib.nullcontext():
+            obs, info = self.env.reset(seed=seed, options=options)
+        self._obs = copy_batch("obs", self._one_obs, obs)
+        self._ended &= ~mask
+        self._flagged &= ~mask
+        self._fault = ""
+        return obs, info
+
+    def _check_reset(self, mask: Array) -> None:
+        """Refuse a reset that leaves it unknown whether an env's next row is a transition."""
+        base, pending = self._base, self._ended & (self._mode is AutoresetMode.NEXT_STEP)
+        if self._fault and not mask.all():
+            raise invalid("reset", "a reset of all envs", f"a partial {self._fault}")
+        if not getattr(base, "shared_memory", True) and (pending & mask).any():
+            remedy = "With shared_memory=False it would reset again. Use another autoreset mode."
+            raise invalid("reset", "envs in open episodes", "one that just ended", remedy)
+        if not hasattr(base, "env_fns") and (pending & ~mask).any():
+            remedy = f"{type(base).__name__} may ignore the mask, and reset them too."
+            raise invalid("reset_mask", "every env that just ended", str(mask), remedy)
+
+    def step(self, actions: Any, *, extras: Any = None) -> Result:
+        """See `BatchRecorder.step`."""
+        if self._fault:
+            raise self._no_episode()
+        kept_actions = copy_batch("actions", self._one_action, actions)
+        if extras is not None:
+            extras = copy_rows("extras", extras, len(self._ended))
+        restarted = self._ended if np.count_nonzero(self._ended) else None
+        if restarted is not None and self._mode is AutoresetMode.DISABLED:
+            got, remedy = f"ended envs {np.flatnonzero(restarted)}", "Reset them by `reset_mask`."
+            raise invalid("step", "open episodes, as autoreset is disabled", got, remedy)
+
+        self._fault = UNFINISHED
+        obs, reward, terminated, truncated, info = result = self._step_env(actions)
+        next_obs = obs = copy_batch("obs", self._one_obs, obs)
+        terminated, truncated = as_mask("terminated", terminated), as_mask("truncated", truncated)
+        ended = terminated | truncated
+        if np.count_nonzero(ended):
+            final_obs = autoreset.final_observations(self._mode, info)
+            if final_obs is not None:
+                next_obs = self._with_final_obs(obs, final_obs, ended)
+                ended[:] = False
+        if self._watch:
+            restarted, ended = self._true_resets(self._watch, ended)
+
+        reward = as_array("reward", reward)
+        steps = Step(self._obs, kept_actions, reward, next_obs, terminated, truncated, extras)
+        self._obs, self._ended = obs, ended
+        if restarted is None:
+            self._store(steps, self._all_ids)
+        else:
+            (rows,) = (~restarted).nonzero()
+            self._store(Step._make([take_rows(field, rows) for field in steps]), rows)
+        return result
+
+    def _step_env(self, actions: Any) -> Result:
+        if self._watch:
+            with self._watch.watching():
+                return self.env.step(actions)
+        if not self._copies_final_obs:
+            return self.env.step(actions)
+        envs = self._base.envs
+        if envs != self._copiers[0]:
+            self._copiers = list(envs), list(map(autoreset.FinalObsCopier, envs))
+        try:
+            self._base.envs = self._copiers[1]
+            return self.env.step(actions)
+        finally:
+            self._base.envs = envs
+
+    def _with_final_obs(self, obs: Any, final_obs: Any, ended: Array) -> Any:
+        """Give a copy of `obs` in which the ended envs show their last observation."""
+        next_obs = copy_value(obs)
+        for row in ended.nonzero()[0].tolist():
+            if row in self._may_overwrite:
+                self._check_final_obs(row, final_obs[row], obs)
+            if type(next_obs) is np.ndarray:
+                next_obs[row] = final_obs[row]
+            else:
+                map_leaves(
+                    lambda _, f, value, at=row: f.__setitem__(at, value), next_obs, final_obs[row]
+                )
+        return next_obs
+
+    def _check_final_obs(self, row: int, final_obs: Any, obs: Any) -> None:
+        """An episode may truly end where the next begins, so only a trial can tell."""
+        if autoreset.may_be_overwritten(final_obs, map_leaves(lambda _, field: field[row], obs)):
+            autoreset.refuse_if_reset_overwrites(self._base.env_fns[row])
+            self._may_overwrite.remove(row)
+
+    def _true_resets(self, watch: autoreset.ResetWatch, flagged: Array) -> tuple[Array, Array]:
+        """Give the rows that are resets, and the envs that have ended, whatever the flags say."""
+        expected = self._ended | self._flagged
+        if (hidden := watch.restarted & ~expected).any():
+            got = f"one that reset envs {np.flatnonzero(hidden)} within a step of theirs"
+            remedy = "Their final observations are lost. Wrap each env instead."
+            raise invalid("env", "vector wrappers that reset only after an end", got, remedy)
+        self._end_episodes(np.flatnonzero(watch.restarted).tolist())
+        self._flagged = flagged
+        waits = flagged & (self._mode is AutoresetMode.DISABLED)
+        return watch.restarted, watch.pending | waits
