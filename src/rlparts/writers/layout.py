@@ -1,0 +1,124 @@
+"""The fast path: transitions of numbers alone travel as bare bytes, and are stored many at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+import numpy as np
+
+from rlparts.nest import Node, batch_kind, container_kind, keys_of, values_of
+from rlparts.validation import REAL_DTYPES, Array, ValidationError, as_array
+from rlparts.writers.write import Write, is_tensor
+
+Part: TypeAlias = Array | np.generic  # Either has its bytes in one piece.
+Form: TypeAlias = tuple[Any, ...]
+
+_AS_NUMPY = {bool: np.bool_, int: np.int64, float: np.float64}
+_NUMPY_SCALARS = frozenset(dtype.type for dtype in REAL_DTYPES)
+
+
+def take_apart(nest: Any, batch: bool) -> tuple[Form, list[Part]] | None:
+    """Give the form and the leaves of a transition or a batch, or None unless all are numbers.
+
+    Two nests have equal forms if they differ only in their values and their number of rows. This
+    walks in the order of `rlparts.nest`, but names no paths, and so takes a fifth of the time.
+    """
+    form: list[Any] = []
+    parts: list[Part] = []
+    try:
+        _collect((nest,), form, parts, batch, top=True)
+    except (TypeError, OverflowError, RecursionError, ValidationError):
+        return None
+    return tuple(form), parts
+
+
+def _collect(
+    values: Iterable[Any], form: list[Any], parts: list[Part], batch: bool, top: bool = False
+) -> None:
+    for value in values:
+        kind = type(value)
+        form.append(kind)
+        if kind is np.ndarray:
+            form += value.dtype, value.shape[batch:]
+            parts.append(value if value.flags.c_contiguous else value.copy())
+        elif kind in _AS_NUMPY:
+            parts.append(_AS_NUMPY[kind](value))
+        elif kind in _NUMPY_SCALARS:
+            parts.append(value)
+        elif kind is dict:
+            form.append(tuple(value))
+            _collect(value.values(), form, parts, batch)
+        elif isinstance(value, tuple) or (kind is list and top):
+            form.append(len(value))
+            _collect(value, form, parts, batch)
+        elif kind is list and len(kinds := set(map(type, value))) == 1 and kinds <= set(_AS_NUMPY):
+            _collect((np.array(value, _AS_NUMPY[kinds.pop()]),), form, parts, batch)
+        elif is_tensor(value):
+            _collect((as_array("transition", value),), form, parts, batch)
+        elif container_kind(value) not in (None, list):
+            form.append(keys := keys_of(value))
+            _collect(values_of(value, keys), form, parts, batch)
+        else:
+            raise TypeError("not a number")
+
+
+class _Column(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    row_bytes: int
+
+
+@attrs.frozen(eq=False)
+class Layout:
+    """Where the values of a write lie in its bytes: all the rows of one column, then the next.
+
+    The transition's fields come first, then the streams and the priorities if there are any.
+    """
+
+    root: Node
+    columns: tuple[_Column, ...]
+    has_streams: bool
+    has_priorities: bool
+    row_bytes: int
+
+    @classmethod
+    def of(cls, write: Write, example: Any, parts: list[Part]) -> Layout | None:
+        """Describe `write`, given its batch or one of its transitions, and the parts of that.
+
+        Gives None if some value needs a check or a conversion that its form does not show.
+        """
+        root, batch = Node.of(example, batch_kind), write.method == "append_batch"
+        dtypes = dict(zip(root.field_paths(), (part.dtype for part in parts), strict=True))
+        has_streams, has_priorities = write.streams is not None, write.priorities is not None
+        flags = [dtypes["terminated"], dtypes["truncated"]] if has_streams else []
+        if not REAL_DTYPES.issuperset(dtypes.values()) or any(flag.kind != "b" for flag in flags):
+            return None
+        shapes = [(part.dtype, part.shape[batch:]) for part in parts]
+        shapes += [(np.dtype(np.int64), ())] * has_streams
+        shapes += [(np.dtype(np.float64), ())] * has_priorities
+        columns = [_Column(d, shape, d.itemsize * math.prod(shape)) for d, shape in shapes]
+        row_bytes = sum(column.row_bytes for column in columns)
+        return cls(root, tuple(columns), has_streams, has_priorities, row_bytes)
+
+    def read(self, memory: Array, rows: int) -> Write:
+        """Give, as one batch, the writes of `rows` rows each whose bytes are `[writes, bytes]`."""
+        arrays, start = [], 0
+        for dtype, shape, row_bytes in self.columns:
+            stop = start + rows * row_bytes
+            arrays.append(memory[:, start:stop].view(dtype).reshape(len(memory) * rows, *shape))
+            start = stop
+        priorities = arrays.pop() if self.has_priorities else None
+        streams = arrays.pop() if self.has_streams else None
+        fields = iter(arrays)
+        batch = self.root.build(lambda path: next(fields))
+        return Write("append_batch", batch, len(memory) * rows, streams, priorities)
+
+
+class Packed(NamedTuple):
+    """A write as its layout, and the parts whose bytes follow each other in that layout."""
+
+    layout: Layout
+    parts: list[Part]

@@ -1,0 +1,92 @@
+"""The rule by which a learner and its writers wait for each other."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import attrs
+
+from rlparts.subclassing import Subclassable
+from rlparts.validation import check_count, check_number, checked
+
+
+def check_positive(name: str, value: float) -> float:
+    """Accept a finite number above 0."""
+    return check_number(name, value, above=True)
+
+
+class Counts(NamedTuple):
+    """How learner and writers stand.
+
+    Attributes:
+        stored: The rows that are stored now.
+        inserted: The rows that writers have stored in this run.
+        sampled: The rows that were drawn in this run.
+        starved: Whether too few rows can be drawn for the batch that the learner last asked for.
+    """
+
+    stored: int
+    inserted: int
+    sampled: int
+    starved: bool
+
+
+@attrs.frozen
+class Ratio:
+    """Every row inserted after the `warm_up` earns `samples_per_insert` sampled rows.
+
+    The learner may draw one batch on credit, and writers may be `slack` rows ahead. Writers also go
+    on while the learner has too few rows. So the two sides never wait at once.
+    """
+
+    min_rows: int
+    samples_per_insert: float | None
+    slack: int
+    warm_up: int
+
+    def rows_allowed(self, counts: Counts) -> float:
+        """How many rows a writer may send before it asks again. It waits unless this is above 0."""
+        if self.samples_per_insert is None:
+            return math.inf
+        if counts.starved or counts.stored < self.min_rows:
+            return self.slack
+        return self.slack - max(0, self._samples_owed(counts) / self.samples_per_insert)
+
+    def batches_allowed(self, counts: Counts, batch_size: int) -> float:
+        """How many batches the learner may draw now. It waits unless this is 1 or more."""
+        if counts.starved or counts.stored < self.min_rows:
+            return 0
+        if self.samples_per_insert is None:
+            return math.inf
+        return self._samples_owed(counts) // batch_size + 1
+
+    def timed_out(self, seconds: float, wanted: str, counts: Counts) -> TimeoutError:
+        """The error for a wait that took too long."""
+        return TimeoutError(
+            f"Waited {seconds} s for {wanted}. {counts.stored} rows are stored"
+            f" (min_rows={self.min_rows}); {counts.inserted} were inserted and"
+            f" {counts.sampled} sampled (samples_per_insert={self.samples_per_insert})."
+        )
+
+    def _samples_owed(self, counts: Counts) -> float:
+        assert self.samples_per_insert
+        return (counts.inserted - self.warm_up) * self.samples_per_insert - counts.sampled
+
+
+@attrs.define(slots=False, eq=False, repr=False, kw_only=True)
+class Paced(Subclassable):
+    """The options that `Inbox` and `ShardedReplay` share."""
+
+    min_rows: int = attrs.field(default=1, **checked(check_count, "min_rows", fixed=True))
+    samples_per_insert: float | None = attrs.field(
+        default=None, **checked(check_positive, "samples_per_insert", optional=True, fixed=True)
+    )
+    slack: int = attrs.field(default=1000, **checked(check_count, "slack", fixed=True))
+    timeout: float = attrs.field(default=60, **checked(check_positive, "timeout"))
+
+
+def ratio_for(options: Paced, stored: int, capacity: int) -> Ratio:
+    """The ratio for a run that starts with `stored` rows, and can hold `capacity`."""
+    min_rows = check_count("min_rows", options.min_rows, 1, capacity)
+    return Ratio(min_rows, options.samples_per_insert, options.slack, max(0, min_rows - stored))

@@ -1,0 +1,148 @@
+"""The thread of an inbox, which takes in writers and stores what they commit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import socket
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.writers import wire
+from rlparts.writers.line import Line
+from rlparts.writers.receiver import Receiver, StreamPool
+
+FIRST_STREAM = 2**16  # Those below are left to whoever appends to the buffer directly.
+_STREAMS = StreamPool(FIRST_STREAM)  # One for all, since two inboxes may feed one buffer.
+
+# After a round with little to store the thread naps, unless a writer asks for something. Rows then
+# come in larger batches, and the learner is interrupted less often.
+_NAP_MILLISECONDS, _LITTLE_BYTES = 1, 2**18
+
+
+class Server:
+    """Runs from `start` to `stop`. Other threads read its attributes under `changed`.
+
+    Attributes:
+        address: The path of its socket, in a directory that only this user can enter.
+        changed: Notified after each round.
+        inserted: How many rows the buffer has gained from writers.
+        error: The first error that nobody has taken yet, if any.
+        writers_wait: Whether some writer waits for `rows_allowed` to rise.
+        running: False once the thread has stored the last write and cleaned up.
+    """
+
+    def __init__(self, buffer: ReplayBuffer[Any], rows_allowed: Callable[[], float]) -> None:
+        self._buffer, self._rows_allowed = buffer, rows_allowed
+        self._receiver = Receiver(buffer, _STREAMS)
+        self._lines: list[Line] = []
+        self._stopping = False
+        self.changed = threading.Condition()
+        self.error: BaseException | None = None
+        self.inserted = 0
+        self._calls = self._calls_served = 0  # Of `wake`.
+        self.writers_wait, self.running = False, True
+        with contextlib.ExitStack() as resources, wire.no_forks:
+            directory = tempfile.mkdtemp(prefix="rlparts-")
+            resources.callback(shutil.rmtree, directory, ignore_errors=True)
+            ends = socket.socket(socket.AF_UNIX), *socket.socketpair()
+            for end in ends:
+                resources.enter_context(wire.not_inherited(end)).setblocking(False)
+            self._listener, self._bell, self._button = ends
+            self.address = os.path.join(directory, "inbox")
+            self._listener.bind(self.address)
+            self._listener.listen(socket.SOMAXCONN)
+            self._resources = resources.pop_all()
+        self._thread = threading.Thread(target=self._run, name="rlparts inbox", daemon=True)
+
+    def start(self) -> None:
+        """Start the thread."""
+        self._thread.start()
+
+    def wake(self) -> int:
+        """Have another round begin soon. Gives the ticket to ask `has_served` with."""
+        with self.changed:
+            self._calls += 1
+            if self.running:
+                with contextlib.suppress(BlockingIOError):  # It is ringing already.
+                    self._button.send(b"\0")
+            return self._calls
+
+    def has_served(self, ticket: int) -> bool:
+        """Whether every write is stored that was committed before `wake` gave this ticket."""
+        return self._calls_served >= ticket
+
+    def stop(self) -> None:
+        """Store all that was committed, hang up on every writer, and wait for the thread to end."""
+        self._stopping = True
+        self.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                if self._round(self._wait(for_commits=True)) < _LITTLE_BYTES:
+                    self._wait(for_commits=False)
+        except BaseException as error:  # Such as a lack of descriptors.
+            self._report(error)
+        for line in self._lines:
+            try:
+                line.close()
+            except BaseException as error:
+                self._report(error)
+        with self.changed:
+            self.running, self._lines = False, []
+            self._resources.close()
+            self.changed.notify_all()
+
+    def _wait(self, for_commits: bool) -> set[int]:
+        """Give the descriptors that have news."""
+        poll = select.poll()
+        ends: list[Any] = [self._listener, self._bell, *(line.socket for line in self._lines)]
+        for end in ends + [line.pipe for line in self._lines if line.pipe and for_commits]:
+            poll.register(end, select.POLLIN)
+        return {
+            descriptor for descriptor, _ in poll.poll(None if for_commits else _NAP_MILLISECONDS)
+        }
+
+    def _round(self, news: set[int]) -> int:
+        """Give how many bytes were stored."""
+        first_id, stored, calls = self._buffer.stored_ids().stop, 0, self._calls_served
+        if rung := self._bell.fileno() in news:
+            with self.changed:
+                self._bell.recv(2**16)
+                calls = self._calls
+        if self._listener.fileno() in news:
+            self._accept()
+        for line in list(self._lines):
+            if line.socket.fileno() in news and not line.listen():
+                self._lines.remove(line)
+                line.close()
+            elif line.pipe and (rung or line.pipe.fileno() in news):
+                stored += line.store_commits()
+        with self.changed:
+            self.inserted += max(0, self._buffer.stored_ids().stop - first_id)
+            for line in self._lines:
+                if line.request:
+                    line.answer(self._rows_allowed())
+            self.writers_wait = any(line.request for line in self._lines)
+            self._calls_served = calls
+            self.changed.notify_all()
+        return stored
+
+    def _accept(self) -> None:
+        with wire.no_forks:
+            connection = wire.not_inherited(self._listener.accept()[0])
+        connection.setblocking(False)
+        self._lines.append(Line(connection, self._receiver, self._report))
+
+    def _report(self, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)  # They hold views of a writer's page.
+        with self.changed:
+            self.error = self.error or error

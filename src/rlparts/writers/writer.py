@@ -1,0 +1,262 @@
+"""`Writer`: a buffer's calls for writing, in another process than the buffer."""
+
+from __future__ import annotations
+
+import copy
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from rlparts.episodes.step import Step, check_step
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.fields import count_rows
+from rlparts.validation import (
+    as_integers,
+    check_count,
+    check_flag,
+    check_instance,
+    check_shape,
+    describe,
+    invalid,
+    require,
+)
+from rlparts.writers.layout import Form, Layout, Packed, Part, take_apart
+from rlparts.writers.ratio import check_positive
+from rlparts.writers.terms import Rehearsal, Terms
+from rlparts.writers.write import Portable, Write
+
+_MAX_LAYOUTS = 64  # Rows of ever new shapes go the slow way, and take no more memory.
+_alive: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+class Transport(Protocol):
+    """Carries one writer's writes to the buffer, in order. A copy of it starts afresh."""
+
+    timeout: float
+    pickler: type[Portable]
+
+    def send(self, write: Write, packed: Packed | None, unusual: bool) -> None:
+        """Copy `write` or its `packed` form, or raise and send nothing.
+
+        An `unusual` write is unlike those before it, and so the buffer may well refuse it.
+        """
+
+    def flush(self) -> None:
+        """Wait until every write so far is stored, and raise what the buffer has refused."""
+
+
+class Writer:
+    """Writes to a buffer in another process. Get one from an `Inbox` or a `ShardedReplay`.
+
+    Its calls are the buffer's own, but they copy the data and return before it is stored, so they
+    give no ids. Every copy of a writer, whether pickled or forked, has streams of its own. Threads
+    can share one. As a context manager, it calls `flush` at the end of the block.
+
+    Every call can raise the following, and has then written nothing.
+
+    Raises:
+        ValidationError: The input is bad in itself, or the buffer refused an earlier write.
+        TimeoutError: The buffer, or the learner under `samples_per_insert`, kept it waiting.
+        RuntimeError: The buffer is gone.
+    """
+
+    __slots__ = ("__weakref__", "_layouts", "_lock", "_rehearsal", "_terms", "_transport")
+
+    def __init__(self, terms: Terms, transport: Transport) -> None:
+        self._terms, self._transport = terms, transport
+        self._lock, self._rehearsal = threading.RLock(), Rehearsal(terms)
+        self._layouts: dict[tuple[str, bool, Form], Layout] = {}
+        _alive.add(self)
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that any wait may take. It can be assigned."""
+        return self._transport.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._transport.timeout = check_positive("timeout", seconds)
+
+    def append(self, transition: Any, stream: int = 0) -> None:
+        """Write one transition. To an `EpisodeBuffer`, it is the next `Step` on `stream`."""
+        if self._terms.episodes:
+            transition = check_step("step", transition)
+        self._send(Write("append", transition, 1, self._check_stream(stream)), [transition])
+
+    def extend(
+        self, transitions: Iterable[Any], stream: int = 0, *, priorities: Any = None
+    ) -> None:
+        """Write all of `transitions` or none of them.
+
+        Args:
+            transitions: Consecutive transitions, or a buffer to be merged into the other.
+            stream: Their stream, in an `EpisodeBuffer`.
+            priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
+        """
+        if isinstance(transitions, Mapping | str | bytes) or hasattr(transitions, "_fields"):
+            remedy = "Use `append` for one transition, and `append_batch` for columns."
+            raise invalid("transitions", "many transitions", describe(transitions), remedy)
+        streams = self._check_stream(stream)
+        if isinstance(transitions, ReplayBuffer):
+            priorities = self._terms.check_priorities("extend", priorities, len(transitions))
+            self._deliver(Write("extend", transitions, len(transitions), streams, priorities))
+            return
+        rows: Any = check_instance("transitions", transitions, Iterable)
+        if not isinstance(rows, list | tuple):  # A generator may reuse its arrays.
+            rows = [pickle.loads(self._transport.pickler.dumps(row)) for row in rows]
+        if self._terms.episodes:
+            rows = [check_step("step", step) for step in rows]
+        priorities = self._terms.check_priorities("extend", priorities, len(rows))
+        self._send(Write("extend", rows, len(rows), streams, priorities), rows)
+
+    def append_batch(self, columns: Any, streams: Any = None, *, priorities: Any = None) -> None:
+        """Write a transition whose every field has a leading axis, as B rows.
+
+        Args:
+            columns: The fields, each `[B, ...]`.
+            streams: In an `EpisodeBuffer`, the `[B]` streams of the rows, or one for them all.
+                By default row i goes on stream i.
+            priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
+        """
+        if streams is not None:
+            self._terms.require_episodes("streams")
+        if self._terms.episodes:
+            columns = check_step("steps", columns)
+            rows = count_rows("terminated", columns.terminated)
+            if columns.truncated is False:
+                columns = columns._replace(truncated=np.zeros(rows, bool))
+            streams = _check_streams(streams, rows)
+        else:
+            rows = self._terms.count_rows(columns)
+        priorities = self._terms.check_priorities("append_batch", priorities, rows)
+        self._send(Write("append_batch", columns, rows, streams, priorities), [columns])
+
+    def append_episode(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        *,
+        terminated: bool,
+        extras: Any = None,
+        priorities: Any = None,
+    ) -> None:
+        """Write a whole episode to an `EpisodeBuffer`. Open episodes stay open.
+
+        Args:
+            observations: T + 1 of them, as a list or with a leading axis on every field.
+            actions: T of them, likewise.
+            rewards: T of them.
+            terminated: Whether the last step is terminated. If not, it is truncated.
+            extras: T of them, or None.
+            priorities: `[T]` initial priorities, taken like `update_priorities`' errors.
+        """
+        self._terms.require_episodes("append_episode")
+        rows, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
+        episode = {"observations": observations, "actions": actions, "rewards": rewards}
+        episode |= {"terminated": terminated, "extras": extras}
+        priorities = self._terms.check_priorities("append_episode", priorities, rows)
+        self._send(Write("append_episode", episode, rows, None, priorities), [])
+
+    def end_episode(self, stream: int = 0) -> None:
+        """Make the next step on `stream` the first of a new episode."""
+        self._terms.require_episodes("end_episode")
+        self._deliver(Write("end_episode", None, 0, self._check_stream(stream)))
+
+    def flush(self) -> None:
+        """Wait until every write so far is stored."""
+        with self._lock:
+            self._transport.flush()
+
+    def __enter__(self) -> Writer:
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is None:
+            self.flush()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._terms, copy.copy(self._transport))
+
+    def _check_stream(self, stream: int) -> int | None:
+        if type(stream) is not int or not 0 <= stream < 2**62:
+            stream = check_count("stream", stream, 0)
+        if stream:
+            self._terms.require_episodes("stream")
+        return stream if self._terms.episodes else None
+
+    def _send(self, write: Write, nests: list[Any]) -> None:
+        """Check and deliver `write`, whose transitions, or whose one batch, are `nests`."""
+        if not (taken := self._take_apart(write, nests)):
+            self._deliver(write, None, self._rehearsal.check(write))
+            return
+        form, parts = taken
+        key = write.method, write.priorities is None, form
+        layout, unusual = self._layouts.get(key), False
+        if layout is None:  # Else the checks that this form has passed before still hold.
+            unusual = self._rehearsal.check(write)
+            if len(self._layouts) < _MAX_LAYOUTS:
+                layout = Layout.of(write, nests[0], parts[:: len(nests)])
+            if layout:
+                self._layouts[key] = layout
+        if write.streams is not None:
+            one_stream = type(write.streams) is int and write.rows == 1
+            parts.append(np.int64(write.streams) if one_stream else _per_row(write))
+        if write.priorities is not None:
+            parts.append(np.ascontiguousarray(write.priorities, np.float64))
+        self._deliver(write, layout and Packed(layout, parts), unusual)
+
+    def _take_apart(self, write: Write, nests: list[Any]) -> tuple[Form, list[Part]] | None:
+        """Give the form that all of `nests` have, and their parts field by field."""
+        terms, batch = self._terms, write.method == "append_batch"
+        if terms.overridden or terms.object_paths or not (nests and write.rows):
+            return None  # The buffer may want the very objects, and not their numbers.
+        if terms.episodes:
+            nests = [_without_missing_extras(step) for step in nests]
+        first = take_apart(nests[0], batch)
+        if first is None or (batch and any(p.shape[:1] != (write.rows,) for p in first[1])):
+            return None
+        if len(nests) == 1:
+            return first
+        rows = [first[1]]
+        for nest in nests[1:]:
+            if (taken := take_apart(nest, batch)) is None or taken[0] != first[0]:
+                return None
+            rows.append(taken[1])
+        return first[0], [part for field in zip(*rows, strict=True) for part in field]
+
+    def _deliver(self, write: Write, packed: Packed | None = None, unusual: bool = False) -> None:
+        with self._lock:
+            self._transport.send(write, packed, unusual)
+
+
+def _without_missing_extras(step: Step) -> Any:
+    return step[:-1] if step.extras is None else step
+
+
+def _per_row(write: Write) -> Any:
+    return np.full(write.rows, write.streams, np.int64)
+
+
+def _check_streams(streams: Any, rows: int) -> Any:
+    if streams is None:
+        return np.arange(rows)
+    if np.ndim(streams) == 0:
+        return np.full(rows, check_count("streams", streams, 0))
+    array = check_shape("streams", as_integers("streams", streams), (rows,))
+    require("streams", array, array >= 0, "numbers from 0 up")
+    return array
+
+
+def _part_from_the_parent() -> None:
+    for writer in list(_alive):
+        Writer.__init__(writer, writer._terms, copy.copy(writer._transport))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_part_from_the_parent)
