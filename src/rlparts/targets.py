@@ -24,6 +24,7 @@ from rlparts.validation import (
 
 MAX_BINS = 2**20
 _WIDE = 128  # From so many sequences on, a loop over time is quicker than doubling.
+_FLOAT32_STEPS = 128  # Products of more discounts lose too many digits in float32.
 _MUZERO_SLOPE = 0.001
 _SUM_TOLERANCE = 0.02  # A softmax in bfloat16 misses 1 by up to 0.01.
 
@@ -79,52 +80,67 @@ def lambda_returns(
     n = shape[axis] if n is None else check_count("n", n)
     lam = check_number("lam", lam, 0, 1)
 
-    # `stops` and all that follows it has time first.
-    stops = np.zeros(shape, bool) if cut is None else as_mask("cut", cut, shape).copy()
-    stops = stops.swapaxes(axis, 0)
-    stops[-1:] = True
+    stops = None if cut is None else as_mask("cut", cut, shape).swapaxes(axis, 0)
     if mask is not None:
         mask = as_mask("mask", mask, shape)
         rewards, discounts = np.where(mask, rewards, 0), np.where(mask, discounts, 0)
-        stops[:-1] |= ~mask.swapaxes(axis, 0)[1:]
+        before_padding = ~np.roll(mask.swapaxes(axis, 0), -1, 0)
+        stops = before_padding if stops is None else stops | before_padding
     require("rewards", rewards, np.isfinite(rewards), "finite numbers")
-    require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "numbers from -1 to 1")
+    if not (discounts.min(initial=0) >= -1 and discounts.max(initial=0) <= 1):
+        require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "from -1 to 1")
     if not np.isfinite(next_values).all():
         next_values = np.where(discounts == 0, 0, next_values)
         require("next_values", next_values, np.isfinite(next_values), "finite numbers")
 
+    # From here on time comes first, and G[t] = offset[t] + slope[t] * G[t + 1].
+    length, discounts = shape[axis], discounts if discounts.ndim else np.full(shape, discounts)
+    precision = dtype if min(n, length) <= _FLOAT32_STEPS else np.float64
     r, d, v = (
-        np.broadcast_to(array, shape).swapaxes(axis, 0).astype(np.float64, order="C", copy=False)
+        array.swapaxes(axis, 0).astype(precision, order="C", copy=False)
         for array in (rewards, discounts, next_values)
     )
-    one_step = d * v
-    one_step += r
     slope = d * lam
-    np.copyto(slope, 0, where=stops)
-    returns = _look_ahead(one_step, one_step - slope * v, slope, n)
+    slope[-1:] = 0
+    if stops is not None:
+        slope[stops] = 0
+    offset = d - slope
+    offset *= v
+    offset += r
+    if n < length:
+        returns = _look_ahead(r + d * v, offset, slope, n - 1)
+    else:
+        returns = _look_to_the_end(offset, slope)
     return returns.swapaxes(0, axis).astype(dtype, order="C", copy=False)
 
 
-def _look_ahead(returns: Array, offset: Array, slope: Array, n: int) -> Array:
-    """Lengthen one-step `returns` to `n` steps by `G[t] = offset[t] + slope[t] * G[t + 1]`.
-
-    All are `[T, ...]` and are overwritten. `slope` is 0 at the last step.
-    """
-    length = len(returns)
-    if n >= length and returns.size >= _WIDE * length:
-        for t in reversed(range(length - 1)):
+def _look_to_the_end(offset: Array, slope: Array) -> Array:
+    """Solve for `[T, ...]` returns. Both arguments are overwritten."""
+    if offset.size >= _WIDE * len(offset):
+        for t in reversed(range(len(offset) - 1)):
             offset[t] += slope[t] * offset[t + 1]
-        return offset
-    # Doubling: `offset` and `slope` take G[t + span] to G[t]. Each bit of n - 1 adds one span.
-    span = 1
-    while span < min(n, length):
-        if n < length and (n - 1) & span:
+    else:
+        for bit in range((len(offset) - 1).bit_length()):
+            _double(offset, slope, 1 << bit)
+    return offset
+
+
+def _look_ahead(returns: Array, offset: Array, slope: Array, steps: int) -> Array:
+    """Lengthen `[T, ...]` returns by `steps`, one span for each bit. All three are overwritten."""
+    for bit in range(steps.bit_length()):
+        span = 1 << bit
+        if bit:
+            _double(offset, slope, span // 2)
+        if steps & span:
             returns[:-span] = offset[:-span] + slope[:-span] * returns[span:]
             returns[-span:] = offset[-span:]
-        offset[:-span] += slope[:-span] * offset[span:]
-        slope[:-span] = slope[:-span] * slope[span:]
-        span *= 2
-    return returns if n < length else offset
+    return returns
+
+
+def _double(offset: Array, slope: Array, span: int) -> None:
+    """Turn the map from G[t + span] to G[t] into the one from G[t + 2 * span], in place."""
+    offset[:-span] += slope[:-span] * offset[span:]
+    slope[:-span] = slope[:-span] * slope[span:]
 
 
 def _result_dtype(*arrays: Array) -> DTypeLike:

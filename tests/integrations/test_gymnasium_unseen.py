@@ -16,6 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper  # noq
 from gymnasium.vector import AutoresetMode as Mode  # noqa: E402
 
 from rlparts.integrations.gymnasium import record  # noqa: E402
+from rlparts.writers import Inbox  # noqa: E402
 from tests.integrations.test_gymnasium import (  # noqa: E402
     ByStream,
     Counter,
@@ -125,6 +126,10 @@ def recorded(buffer):
     return record(Counter(3), buffer)
 
 
+def recorded_still(writer):
+    return record(Still(3), writer)
+
+
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_a_plain_buffer_is_refused_in_the_workers_of_a_vector_env(context):
     if context not in multiprocessing.get_all_start_methods():
@@ -138,6 +143,29 @@ def test_a_plain_buffer_is_refused_in_the_workers_of_a_vector_env(context):
         pytest.raises(ValidationError, match="own copy"),
     ):
         envs.reset()
+
+
+@pytest.mark.parametrize("context", multiprocessing.get_all_start_methods())
+def test_each_worker_of_a_vector_env_records_through_its_own_copy_of_a_writer(context):
+    buffer = EpisodeBuffer(100)
+    with Inbox(buffer) as inbox:
+        make = partial(recorded_still, inbox.writer())
+        envs = AsyncVectorEnv([make] * 2, context=context)
+        play(envs, 6)
+    envs.close()
+    assert sorted(window_lengths(buffer)) == sorted([3, 2, 1, 2, 1] * 2)
+    assert [process.exitcode for process in envs.processes] == [0, 0]
+
+
+@every_mode
+def test_a_writer_gets_what_a_buffer_does(mode):
+    direct, written = EpisodeBuffer(100), EpisodeBuffer(100)
+    with Inbox(written) as inbox:
+        for destination in direct, inbox.writer():
+            envs = record(counters(1, 2, 5, mode=mode), destination, first_stream=1)
+            play_vector(envs, 20, mode, resets=0.2)
+            envs.close()
+        assert list(written) == list(direct) and window_lengths(written) == window_lengths(direct)
 
 
 def test_an_env_that_was_recorded_before_the_fork_is_refused_too():

@@ -90,6 +90,13 @@ def test_float32_stays_float32():
     assert lambda_returns(whole * 255, whole, whole).tolist() == [766, 511, 256]
 
 
+@pytest.mark.parametrize("length", [128, 5000])
+def test_float32_keeps_its_digits_over_long_episodes(length):
+    ones, gamma = np.ones(length, np.float32), np.float32(0.9993)
+    exact = np.cumsum(float(gamma) ** np.arange(length))[::-1]
+    np.testing.assert_allclose(lambda_returns(ones, gamma, 0 * ones), exact, rtol=3e-6)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

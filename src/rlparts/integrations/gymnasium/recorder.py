@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import traceback
@@ -11,8 +12,9 @@ from typing import Any, TypeAlias
 
 from rlparts.episodes.buffer import EpisodeBuffer
 from rlparts.validation import ValidationError, check_count, describe, invalid
+from rlparts.writers import Writer
 
-Destination: TypeAlias = EpisodeBuffer
+Destination: TypeAlias = EpisodeBuffer | Writer
 
 UNFINISHED = "one after a call that has not finished"
 _WORKER_MODULES = (
@@ -69,6 +71,13 @@ class Recorder:
 
     def _no_episode(self, call: str = "step") -> ValidationError:
         return invalid(call, "a call in an open episode", self._fault, "Call `reset` first.")
+
+    def close(self, **options: Any) -> None:
+        """Close the env, and flush a writer, since nobody else can reach a worker's copy of it."""
+        super().close(**options)  # type: ignore[misc]
+        if isinstance(self._buffer, Writer) and self._process == os.getpid():
+            with contextlib.suppress(RuntimeError):  # The buffer was closed first.
+                self._buffer.flush()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_process" not in state:  # A pickle of version 0.1, which had fewer attributes.
