@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import rlparts
-from rlparts.root.gumbel import _halving_schedule
+from rlparts.root.gumbel import halving_schedule
 from tests.benchmarks.harness import benchmark, compare, load
 
 LEGAL = {2: 2, 7: 5, 362: 253, 4672: 30, 100_000: 70_000}
@@ -135,7 +135,7 @@ class PlainGumbel:
         self.logits, self.value = np.where(mask, logits, -np.inf), value[..., None]
         self.priors = plain_softmax(logits, mask)
         self.scores = self.logits + np.random.default_rng(seed).gumbel(size=mask.shape)
-        self.schedule = _halving_schedule(16, simulations)
+        self.schedule = halving_schedule(16, simulations)
 
     def scaled_q(self, visits, q_values):
         done, weights = visits.sum(-1, keepdims=True), self.priors * (visits > 0)

@@ -191,3 +191,20 @@ def test_statistics_that_the_search_cannot_have_made_are_refused(
     root = GumbelRoot([0] * 4, [1, 1, 0, 0], 0, **options)
     with pytest.raises(ValidationError, match=message):
         root.next_action(visits, q_values)
+
+
+def test_the_temperature_of_a_move_multiplies_its_noise():
+    logits, mask = [[1, 0, 9]] * 3, [[1, 1, 0]] * 3
+    root = GumbelRoot(logits, mask, [0] * 3, simulations=2, gumbel=[[0, 2, 9]] * 3)
+    statistics = mask, np.zeros((3, 3))
+    assert root.move(*statistics).tolist() == [1, 1, 1]
+    assert root.move(*statistics, temperature=[0, 0.4, 0.6]).tolist() == [0, 0, 1]
+    with pytest.raises(ValidationError, match="temperature"):
+        root.move(*statistics, temperature=-1)
+
+
+@pytest.mark.parametrize("name", ["c_visit", "seed", "simulations"])
+def test_a_setting_cannot_be_assigned_to_no_effect(name):
+    root = GumbelRoot([0, 0], [1, 1], 0, simulations=2)
+    with pytest.raises(ValidationError, match=name):
+        setattr(root, name, 3)

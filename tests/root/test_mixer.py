@@ -313,8 +313,11 @@ def test_a_redeclared_default_is_used():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda mixer: pickle.loads(pickle.dumps(mixer))])
 @pytest.mark.parametrize("kind", [RootNoiseMixer, *SUBCLASSES])
 def test_copies_keep_attributes_and_random_state(kind, clone):
-    mixer = kind(epsilon=0.125, noise=DirichletNoise(total=3))
-    mixer.label, mixer.note = "b", [1]
+    mixer = kind(epsilon=0.125, noise=DirichletNoise(total=3), seed=4)
+    extras = {} if kind is RootNoiseMixer else {"label": "b", "note": [1]}
+    for name, value in extras.items():
+        setattr(mixer, name, value)
     twin = clone(mixer)
-    assert (type(twin), twin.epsilon, twin.label, twin.note) == (kind, 0.125, "b", [1])
+    assert (type(twin), twin.epsilon) == (kind, 0.125)
+    assert {name: getattr(twin, name) for name in extras} == extras
     assert draw(twin) == draw(mixer)

@@ -29,8 +29,32 @@ def test_worked_example():
 
 
 def test_pruning_adds_a_hundredth_to_the_total_as_katago_does():
-    # The second action's claim is E - 1, with E = sqrt(9.01) just above 3.
-    assert prune_visits([5, 4], [0, 1], [1, 0], c_puct=1).tolist() == [5, 3]
+    # The second action's claim is E - 1, with E = 0.6 * sqrt(25.01) just above 3.
+    assert prune_visits([21, 4], [0, 1], [1, 0], c_puct=0.6).tolist() == [21, 3]
+
+
+def test_a_large_prior_makes_up_for_one_visit_as_in_katago():
+    assert prune_visits([5, 4], [0, 1], [0, 1], c_puct=1).tolist() == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("priors", "kept"),
+    [([0.6, 0.3, 0.1], [10, 10, 2]), ([0.3, 0.6, 0.1], [1, 10, 0]), ([0.4, 0.4, 0.2], [3, 10, 1])],
+)
+def test_a_tie_for_most_visits_is_pruned_alike_in_either_order(priors, kept):
+    search = [10, 10, 2], priors, [0.1, 0.6, 0.2]
+    assert prune(*search).tolist() == kept
+    assert prune(*(x[::-1] for x in search)).tolist() == kept[::-1]
+
+
+@given(searches())
+def test_the_order_of_the_actions_does_not_matter(search):
+    assert_array_equal(prune(*(x[..., ::-1] for x in search))[..., ::-1], prune(*search))
+
+
+def test_each_root_can_have_its_own_c_puct():
+    kept = prune_visits([VISITS] * 2, [PRIORS] * 2, [Q] * 2, c_puct=[1.1, 0])
+    assert kept.tolist() == [[80, 12, 2, 0], [80, 0, 0, 0]]
 
 
 def test_nothing_is_owed_to_an_unvisited_action():
@@ -59,11 +83,15 @@ def test_forced_playouts_match_a_naive_oracle_and_their_rows(search, k):
 
 def naive_prune(visits, priors, q_values):
     visits, priors, q_values = visits.tolist(), priors.tolist(), q_values.tolist()
-    scale, best = 1.1 * math.sqrt(sum(visits) + 0.01), visits.index(max(visits))
-    score = q_values[best] + scale * priors[best] / (1 + visits[best])
+    scale = 1.1 * math.sqrt(sum(visits) + 0.01)
+    ranks = [
+        (n + 2 * p, q + scale * p / (1 + n)) if n else (0, 0)
+        for n, p, q in zip(visits, priors, q_values, strict=True)
+    ]
+    score = max(ranks)[1]
     kept = list(visits)
     for action, count in enumerate(visits):
-        if count and action != best and score > q_values[action]:
+        if count and ranks[action] != max(ranks) and score > q_values[action]:
             wanted = scale * priors[action] / (score - q_values[action]) - 1
             kept[action] = math.ceil(min(count, max(0, wanted)))
     return kept

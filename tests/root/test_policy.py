@@ -130,3 +130,49 @@ def test_a_bad_temperature_is_refused(temperature):
         visit_policy([1, 1], temperature)
     with pytest.raises(ValidationError, match="temperature"):
         masked_softmax([1, 1], [1, 1], temperature)
+
+
+@given(masks(), st.data())
+def test_each_root_can_have_its_own_temperature(mask, data):
+    batch = mask.shape[:-1]
+    heats = np.reshape([float(data.draw(TEMPERATURE)) for _ in np.ndindex(batch)], batch)
+    logits = values(data.draw, mask, LOGIT)
+    visits = weights(data.draw, mask, st.integers(0, 1000), st.just(0))
+    for given_heats in heats, heats.tolist(), heats[..., None]:
+        softmax, policy = (
+            masked_softmax(logits, mask, given_heats),
+            visit_policy(visits, given_heats),
+        )
+        for row in np.ndindex(batch):
+            assert_allclose(
+                softmax[row], naive_softmax(logits[row], mask[row], heats[row]), 0, 1e-12
+            )
+            assert_allclose(policy[row], naive_visit_policy(visits[row], heats[row]), 0, 1e-12)
+
+
+@pytest.mark.parametrize("call", [visit_policy, masked_softmax])
+def test_a_bad_temperature_of_one_root_is_named(call):
+    for heats, message in ([1, -1], "-1.0 at index 1"), ([NAN, 1], "nan"), ([1, 1, 1], "each root"):
+        with pytest.raises(ValidationError, match=f"^temperature: .*{message}"):
+            call(np.ones((2, 3)), temperature=heats)
+    assert call([[1, 2]], temperature=[-0.0]).tolist() == [[0, 1]]
+
+
+@given(masks(), TEMPERATURE, st.data())
+def test_without_a_mask_every_action_is_legal(mask, temperature, data):
+    everything = np.ones_like(mask)
+    logits = values(data.draw, everything, LOGIT)
+    naive = by_row(partial(naive_softmax, temperature=temperature), logits, everything)
+    for form in logits, logits.tolist():
+        result = masked_softmax(form, temperature=temperature)
+        assert_distribution(result, everything)
+        assert_allclose(result, naive, atol=1e-12)
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+@pytest.mark.parametrize(
+    "logits", [[NAN, 1.0], [1.0, NAN], [INF, 1.0], [-INF, -INF], [], [1.0, "2"], [1.0, None]]
+)
+def test_bad_logits_are_refused_without_a_mask(logits, form):
+    with pytest.raises(ValidationError, match=r"^logits: "):
+        masked_softmax(form(logits))

@@ -1,4 +1,4 @@
-"""What a tree search needs at its root. The search itself is the user's."""
+"""What a tree search needs at its root. It serves `SearchTree`, or a search of your own."""
 
 from rlparts.root.gumbel import GumbelRoot
 from rlparts.root.mixer import RootNoiseMixer

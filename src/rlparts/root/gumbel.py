@@ -8,29 +8,43 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rlparts.root.legal import LARGE, MAX_VISITS, LegalActions, check_visits, extreme, sum_actions
+from rlparts.randomness import Seed, to_generator
+from rlparts.root.groups import Groups
+from rlparts.root.legal import (
+    BOUNDED,
+    LARGE,
+    MAX_VISITS,
+    Floats,
+    LegalActions,
+    check_per_root,
+    check_visits,
+    extreme,
+)
+from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
     as_array,
     as_floats,
-    as_generator,
     check_count,
     check_number,
     check_shape,
     require,
 )
 
+MAX_SIMULATIONS = 10**7
+LEAST_PRIOR = 1e-300  # So that the priors of the visited actions never sum to 0.
+_LEAST_LOGIT = -1e300  # Keeps a legal action with a logit of -inf ahead of the illegal ones.
 _RESTART = "Visit only what next_action gives, starting from zero visits."
-_BOUNDED = "finite numbers, at most 1e+100 in size"
 
 
 @lru_cache(maxsize=256)
-def _halving_schedule(candidates: int, simulations: int) -> Array:
+def halving_schedule(candidates: int, simulations: int) -> Array:
     """For each simulation, give the visits that its action must have had before it."""
     phases = math.ceil(math.log2(max(candidates, 2)))
     widths: list[int] = []  # How many candidates are visited in each round.
@@ -43,23 +57,114 @@ def _halving_schedule(candidates: int, simulations: int) -> Array:
     return np.arange(len(widths)).repeat(widths)[:simulations]
 
 
-@attrs.define(init=False, eq=False, repr=False, slots=False)
-class GumbelRoot:
-    """Steers one search, of one root or a batch. The tree and its statistics stay the user's.
+@lru_cache(maxsize=8)
+def _even_groups(count: int, size: int) -> Groups:
+    return Groups.of(np.full(count, size))
 
-    Each method takes the root's `visits` and mean `q_values`, `[A]` or `[B, A]`. Q and `value` are
-    from the root player's side; Q is ignored at unvisited actions.
+
+class Candidates(NamedTuple):
+    """The actions that one search may visit. Illegal actions pad a root that has too few."""
+
+    places: Array  # [B, M], into the flattened [B, A], ascending.
+    scores: Floats  # [B, M]: noise plus logit, and -inf at padding.
+    schedule: Array  # [B, simulations], from `halving_schedule`.
+
+
+def draw_candidates(
+    legal: LegalActions,
+    logits: Floats,
+    gumbel: ArrayLike | None,
+    rng: np.random.Generator,
+    *,
+    simulations: int,
+    max_considered: int,
+    gumbel_scale: float,
+) -> Candidates:
+    """Sample from the `[L]` logits without replacement, with `gumbel` as the noise if given."""
+    if gumbel is None:
+        noise = rng.gumbel(size=len(logits))
+    else:
+        noise = legal.gather("gumbel", gumbel)
+        legal.require("gumbel", noise, abs(noise) <= LARGE, BOUNDED)
+    batch, width = legal.shape[:-1], legal.shape[-1]
+    scores = np.full(legal.shape, -math.inf)
+    scores.ravel()[legal.index] = np.maximum(logits, _LEAST_LOGIT) + gumbel_scale * noise
+    top = (-scores).argsort(kind="stable")[..., :max_considered]
+    places = np.sort(top) + np.arange(0, scores.size, width).reshape(*batch, 1)
+    counts = np.minimum(legal.counts, max_considered).ravel().tolist()
+    schedules = np.array([halving_schedule(count, simulations) for count in counts], np.intp)
+    return Candidates(places, scores.take(places), schedules.reshape(*batch, simulations))
+
+
+def temper(scores: Floats, logits: Floats, temperature: ArrayLike) -> Floats:
+    """Multiply the noise in `[B, M]` scores, which are noise plus `logits`, by `temperature`."""
+    batch = scores.shape[:-1]
+    heat = check_per_root("temperature", temperature, batch, LARGE)
+    heat = heat if isinstance(heat, float) else heat.reshape(*batch, 1)
+    noise = np.where(scores > -math.inf, scores - np.maximum(logits, _LEAST_LOGIT), 0)
+    tempered: Floats = scores + (heat - 1) * noise
+    return tempered
+
+
+def q_gains(
+    groups: Groups,
+    priors: Floats,
+    visits: Floats,
+    q_values: Floats,
+    values: Floats,
+    *,
+    actions: int,
+    c_visit: float,
+    c_scale: float,
+) -> Floats:
+    """Give the logits that Q adds to each action, less what it adds to an unvisited one.
+
+    An unvisited action's Q is `(value + N * mean Q) / (N + 1)`, where N is the node's visits and
+    the mean over its visited actions is weighted by their priors. Each node's Q is then rescaled
+    to a range of `(c_visit + most visits) * c_scale`.
+
+    Args:
+        groups: The node of each listed action. Unvisited actions need not be listed.
+        priors, visits, q_values: `[E]`. Priors are at least `LEAST_PRIOR`, and Q is finite.
+        values: `[N]`, the network's value of each node.
+        actions: How many actions a node has, listed or not.
+        c_visit, c_scale: As for `GumbelRoot`.
+    """
+    visited = np.minimum(visits, 1.0)
+    weights = priors * visited
+    mass = np.maximum(groups.total(weights), LEAST_PRIOR)
+    done = groups.total(visits)
+    mixed = (values + done * (groups.total(weights * q_values) / mass)) / (done + 1)
+    gains: Floats = q_values - groups.spread(mixed)
+    gains *= visited
+    high, low = groups.greatest(gains), groups.least(gains)
+    # The gain of 0 widens the range wherever an action is not listed.
+    span = np.where(groups.sizes < actions, np.maximum(high, 0) - np.minimum(low, 0), high - low)
+    gains *= groups.spread((c_visit + groups.greatest(visits)) * c_scale / np.maximum(span, 1e-8))
+    return gains
+
+
+@attrs.define(init=False, eq=False, repr=False, slots=False)
+class GumbelRoot(Subclassable):
+    """Steers one search of your own, at one root or a batch, by sequential halving.
+
+    The tree and its statistics stay yours. Each method takes the root's `visits` and mean
+    `q_values`, both `[A]` or `[B, A]`, and changes nothing. Q and `value` are from the side of
+    the root's player. Q is ignored at unvisited actions.
 
     Args:
         logits: The policy's logits, `[A]` or `[B, A]`.
         legal_mask: In the same shape.
-        value: The network's value of the root: a number, or `[B]`.
+        value: The network's value of the root: a number, `[B]` or `[B, 1]`.
         simulations: How many times `next_action` will be asked.
         max_considered: The most candidates to sample, without replacement.
         c_visit, c_scale: Q, rescaled to [0, 1], counts `(c_visit + most visits) * c_scale` logits.
         gumbel_scale: Multiplies the noise. 0 turns it off, for evaluation.
         gumbel: Noise to use, in the shape of `logits`, in place of a draw.
         seed: Pass one `Generator` to all searches; the same integer draws the same noise again.
+
+    Raises:
+        ValidationError: As for `masked_softmax`; a value is not finite; an option is out of range.
     """
 
     _legal: LegalActions
@@ -75,82 +180,109 @@ class GumbelRoot:
 
     def __init__(
         self,
-        logits: Any,
-        legal_mask: Any,
-        value: Any,
+        logits: ArrayLike,
+        legal_mask: ArrayLike,
+        value: ArrayLike,
         *,
         simulations: int,
         max_considered: int = 16,
         c_visit: float = 50,
         c_scale: float = 0.1,
         gumbel_scale: float = 1,
-        gumbel: Any = None,
-        seed: Any = None,
+        gumbel: ArrayLike | None = None,
+        seed: Seed = None,
     ) -> None:
-        simulations = check_count("simulations", simulations, 1, 10**7)
+        simulations = check_count("simulations", simulations, 1, MAX_SIMULATIONS)
         max_considered = check_count("max_considered", max_considered)
         gumbel_scale = check_number("gumbel_scale", gumbel_scale, 0, LARGE)
         self._c_visit = check_number("c_visit", c_visit, 0, LARGE)
         self._c_scale = check_number("c_scale", c_scale, 0, LARGE)
         self._legal = legal = LegalActions(legal_mask)
         self._logits = legal.center("logits", legal.gather("logits", logits))
-        batch, width = legal.shape[:-1], legal.shape[-1]
+        batch = legal.shape[:-1]
         value = as_floats("value", value)
         if value.shape != (*batch, 1):  # As a value head gives it.
             value = check_shape("value", value, batch)[..., None]
-        require("value", value[..., 0], abs(value[..., 0]) <= LARGE, _BOUNDED)
+        require("value", value[..., 0], abs(value[..., 0]) <= LARGE, BOUNDED)
         self._value = value.copy()
-        rng = as_generator("seed", seed)
-        if gumbel is None:
-            gumbel = rng.gumbel(size=len(legal.index))
-        else:
-            gumbel = legal.gather("gumbel", gumbel)
-            legal.require("gumbel", gumbel, abs(gumbel) <= LARGE, _BOUNDED)
-
-        scores = np.full(legal.shape, -math.inf)
-        # The floor keeps a legal action with a logit of -inf ahead of the illegal ones.
-        scores.put(legal.index, np.maximum(self._logits, -1e300) + gumbel_scale * gumbel)
-        top = (-scores).argsort(kind="stable")[..., :max_considered]
+        self._index, self._scores, self._schedule = draw_candidates(
+            legal,
+            self._logits,
+            gumbel,
+            to_generator(seed),
+            simulations=simulations,
+            max_considered=max_considered,
+            gumbel_scale=gumbel_scale,
+        )
         self._rows = np.arange(math.prod(batch)).reshape(batch)[()]
-        self._index = np.sort(top) + self._rows[..., None] * width
-        self._scores = scores.take(self._index)
         priors = legal.scatter(np.exp(self._logits)).take(self._index)
-        self._priors = np.maximum(priors, 1e-300)  # So that the visited ones never sum to 0.
-        counts = np.minimum(legal.counts, max_considered).ravel().tolist()
-        schedules = [_halving_schedule(count, simulations) for count in counts]
-        self._schedule = np.array(schedules).reshape(*batch, simulations)
+        self._priors = np.maximum(priors, LEAST_PRIOR)
 
-    def next_action(self, visits: Any, q_values: Any) -> Any:
-        """Give the root action to simulate next: an int, or `[B]`."""
+    def next_action(self, visits: ArrayLike, q_values: ArrayLike) -> Any:
+        """Give the root action to simulate next.
+
+        Args:
+            visits: `[A]` or `[B, A]`, counted from zero and following this method.
+            q_values: Each action's mean return so far, in the same shape.
+
+        Returns:
+            An int, or `[B]` for a batch.
+
+        Raises:
+            ValidationError: The budget is spent, the visits are not ones that this search can have
+                made, or a visited action's Q is not finite.
+        """
         visits, gains = self._gains(visits, q_values)
         done, budget = visits.sum(-1), self._schedule.shape[-1]
         expected = f"fewer than simulations={budget} in all"
         self._legal.require_roots("visits", done < budget, expected, "the whole budget")
-        return self._best(
-            gains,
-            visits == self._schedule.take(self._rows * budget + done.astype(np.intp))[..., None],
-        )
+        due = self._schedule.take(self._rows * budget + done.astype(np.intp))
+        return self._best(self._scores + gains, visits == due[..., None])
 
-    def move(self, visits: Any, q_values: Any) -> Any:
-        """Give the action to play, the best of the most visited: an int, or `[B]`."""
+    def move(self, visits: ArrayLike, q_values: ArrayLike, temperature: ArrayLike = 1) -> Any:
+        """Give the action to play: of the most visited, the best by noise, logit and scaled Q.
+
+        Args:
+            visits, q_values: As for `next_action`.
+            temperature: Multiplies the noise in this last choice: a number, or `[B]`. The paper
+                uses 1.
+
+        Returns:
+            An int, or `[B]` for a batch.
+
+        Raises:
+            ValidationError: A visit lies outside the candidates, or its Q is not finite.
+        """
         visits, gains = self._gains(visits, q_values)
-        return self._best(gains, visits == visits.max(-1, keepdims=True))
+        logits = self._legal.scatter(self._logits).take(self._index)
+        scores = temper(self._scores, logits, temperature) + gains
+        return self._best(scores, visits == visits.max(-1, keepdims=True))
 
-    def improved_policy(self, visits: Any, q_values: Any) -> Array:
-        """Give the training target, the softmax of logits plus scaled Q: `[A]` or `[B, A]`."""
+    def improved_policy(self, visits: ArrayLike, q_values: ArrayLike) -> Floats:
+        """Give the training target, the softmax of the logits plus scaled Q.
+
+        Args:
+            visits, q_values: As for `next_action`.
+
+        Returns:
+            Probabilities, `[A]` or `[B, A]`, exactly 0 at illegal actions.
+
+        Raises:
+            ValidationError: As for `move`.
+        """
         legal, gains = self._legal, np.zeros(self._legal.shape)
         gains.put(self._index, self._gains(visits, q_values)[1])
         return legal.scatter(legal.softmax("logits", self._logits + gains.take(legal.index)))
 
-    def _best(self, gains: Array, eligible: Array) -> Any:
-        scores = np.where(eligible, self._scores + gains, -math.inf)
+    def _best(self, scores: Array, eligible: Array) -> Any:
+        scores = np.where(eligible, scores, -math.inf)
         best = self._rows * scores.shape[-1] + scores.argmax(-1)
         found = scores.take(best) > -math.inf
         self._legal.require_roots("visits", found, "the halving schedule", "others", _RESTART)
         actions = self._index.take(best) % self._legal.shape[-1]
         return actions if actions.ndim else int(actions)
 
-    def _gains(self, visits: Any, q_values: Any) -> tuple[Array, Array]:
+    def _gains(self, visits: ArrayLike, q_values: ArrayLike) -> tuple[Array, Array]:
         """Give `[B, M]` visits, and the logits that Q adds, with 0 for an unvisited action."""
         shape = self._legal.shape
         all_visits = check_shape("visits", as_array("visits", visits), shape)
@@ -162,18 +294,17 @@ class GumbelRoot:
         too_large = extreme(visits) > MAX_VISITS or extreme(abs(q_values)) > LARGE
         if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
             self._refuse(as_floats("visits", all_visits), as_floats("q_values", all_q))
-
-        # An unvisited action is given a mix of the root's value and the visited ones' mean Q.
-        done = sum_actions(visits)
-        weights = self._priors * visited
-        weights /= np.maximum(sum_actions(weights), 1e-300)
-        mixed = (self._value + done * sum_actions(weights * q_values)) / (done + 1)
-        gains = (q_values - mixed) * visited
-        span = gains.max(-1, keepdims=True), gains.min(-1, keepdims=True)
-        if visits.shape != shape:  # Then an action that is no candidate has the gain 0.
-            span = np.maximum(span[0], 0), np.minimum(span[1], 0)
-        gains /= np.maximum(span[0] - span[1], 1e-8)
-        return visits, gains * ((self._c_visit + visits.max(-1, keepdims=True)) * self._c_scale)
+        gains = q_gains(
+            _even_groups(self._value.size, visits.shape[-1]),
+            self._priors.ravel(),
+            visits.ravel(),
+            q_values.ravel(),
+            self._value.ravel(),
+            actions=shape[-1],
+            c_visit=self._c_visit,
+            c_scale=self._c_scale,
+        )
+        return visits, gains.reshape(visits.shape)
 
     def _refuse(self, visits: Array, q_values: Array) -> None:
         allowed = np.zeros(visits.shape, bool)
@@ -181,4 +312,4 @@ class GumbelRoot:
         unvisited = check_visits(visits) == 0
         require("visits", visits, visits % 1 == 0, "whole numbers")
         require("visits", visits, unvisited | allowed, "0 outside the candidates", _RESTART)
-        require("q_values", q_values, unvisited | (abs(q_values) <= LARGE), _BOUNDED)
+        require("q_values", q_values, unvisited | (abs(q_values) <= LARGE), BOUNDED)

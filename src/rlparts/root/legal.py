@@ -11,10 +11,23 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from rlparts.validation import Array, as_array, as_mask, check_shape, invalid, require
+from rlparts.validation import (
+    Array,
+    as_array,
+    as_floats,
+    as_mask,
+    check_number,
+    check_shape,
+    invalid,
+    require,
+)
+
+Floats = NDArray[np.float64]
 
 SMALL, LARGE = 1e-100, 1e100  # Between these, no sum, square or ratio leaves float64's range.
+BOUNDED = "finite numbers, at most 1e+100 in size"
 MAX_VISITS = 1e12  # Their sum must fit an int64.
 _FLOAT, _BITS = np.dtype(np.float64), np.dtype(np.uint64)
 _ONE_START = np.zeros(1, np.intp)
@@ -28,12 +41,27 @@ def extreme(values: Array) -> float:
     return value if value > 0 or (value == 0 and math.copysign(1, value) > 0) else math.inf
 
 
-def as_roots(name: str, value: Any) -> Array:
+def as_roots(name: str, value: ArrayLike) -> Array:
     """Accept real numbers of shape `[A]` or `[B, A]`."""
     array = as_array(name, value)
     if not array.ndim or not array.shape[-1]:
         raise invalid(name, "a last axis of one or more actions", f"shape {array.shape}")
     return array
+
+
+def check_per_root(
+    name: str, value: ArrayLike, batch: tuple[int, ...], most: float = math.inf
+) -> float | Floats:
+    """Accept a finite number from 0 to `most`, or one for each root, which comes back flat."""
+    if not isinstance(value, (list, tuple)) and not getattr(value, "ndim", 0):
+        return check_number(name, value, 0, most)
+    array = as_floats(name, value)
+    if array.shape not in (batch, (*batch, 1)):
+        raise invalid(name, f"a number, or one for each root: {batch}", f"shape {array.shape}")
+    array = array.reshape(batch)
+    ok = (array >= 0) & (array <= most) & np.isfinite(array)
+    require(name, array, ok, f"finite numbers in [0, {most}]")
+    return array.ravel() if batch else array.item()
 
 
 def sum_actions(values: Array) -> Any:
@@ -87,7 +115,7 @@ class LegalActions:
     starts: Array  # Where each root begins in L.
     counts: Any
 
-    def __init__(self, mask: Any, name: str = "legal_mask", kind: str = "legal") -> None:
+    def __init__(self, mask: ArrayLike, name: str = "legal_mask", kind: str = "legal") -> None:
         mask = as_mask(name, mask)
         self.name, self.shape = name, mask.shape
         self.single = mask.ndim == 1
@@ -104,7 +132,7 @@ class LegalActions:
         if not fewest:
             self.require_roots(name, self.counts > 0, f"at least one {kind} action", "none")
 
-    def gather(self, name: str, values: Any) -> Array:
+    def gather(self, name: str, values: ArrayLike) -> Array:
         """Copy the legal entries of `[B, A]` into a float64 `[L]`."""
         array = as_array(name, values)
         if array.shape != self.shape:
@@ -123,8 +151,9 @@ class LegalActions:
         return result.item() if self.single else result
 
     def spread(self, per_root: Any) -> Any:
-        """Give each root's value to its legal actions, for arithmetic with `[L]`."""
-        return per_root if self.single else per_root.repeat(self.counts)
+        """Give each root's value, or one number, to the legal actions: for use with `[L]`."""
+        shared = self.single or isinstance(per_root, float)
+        return per_root if shared else per_root.repeat(self.counts)
 
     def require(self, name: str, values: Array, ok: Array, expected: str) -> None:
         """Refuse `[L]` unless it is `ok` everywhere, naming the fault's place in `[B, A]`."""
@@ -173,15 +202,16 @@ class LegalActions:
             logits -= self.spread(peaks)
         return logits
 
-    def softmax(self, name: str, logits: Array, temperature: float = 1.0) -> Array:
+    def softmax(self, name: str, logits: Array, temperature: float | Floats = 1.0) -> Array:
         """Turn `[L]` logits into probabilities, in place. Temperature 0 shares among the top."""
-        if temperature > 1:  # Halved, even the widest gap is finite, and can be divided.
-            logits /= 2
-            temperature /= 2
-        self.center(name, logits)
-        if not temperature:
-            logits[logits < 0] = -math.inf
-        elif temperature != 1:
-            with np.errstate(over="ignore"):
-                logits /= temperature
+        if isinstance(temperature, float) and temperature == 1:
+            self.center(name, logits)
+        else:
+            temperature = abs(self.spread(temperature))
+            divisor = 1 + (temperature > 1)  # Halved, even the widest gap is finite.
+            logits /= divisor
+            self.center(name, logits)
+            with np.errstate(all="ignore"):
+                logits /= temperature / divisor
+            np.fmin(logits, 0, out=logits)  # At temperature 0, the top ones are 0 / 0.
         return self.normalize(name, np.exp(logits, out=logits))

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rlparts.root.legal import SMALL, LegalActions
-from rlparts.validation import Array, as_generator, check_number, invalid
+from rlparts.root.legal import SMALL, Floats, LegalActions
+from rlparts.validation import Array, check_instance, check_number, invalid
+
+
+class Noise(Protocol):
+    """What a `RootNoiseMixer` draws from."""
+
+    @property
+    def sample(self) -> Callable[..., ArrayLike]:
+        """A method `sample(legal_mask, rng)`, or `sample(legal_mask, rng, priors)`.
+
+        It gives weights in the shape of `legal_mask`, at any scale.
+        """
 
 
 @attrs.frozen
 class DirichletNoise:
-    """AlphaZero's noise. Give either `alpha`, or `total` for an α of `total / legal count`."""
+    """AlphaZero's noise: a draw from Dirichlet(α) over the legal actions.
+
+    Args:
+        alpha: α, the same at every root. A smaller one puts the noise on fewer actions.
+        total: In place of `alpha`, for an α of `total / legal count` at each root.
+
+    Raises:
+        ValidationError: Both or neither are given, or the one given is not above 0.
+    """
 
     alpha: float | None = None
     total: float | None = attrs.field(default=None, kw_only=True)
@@ -25,8 +46,19 @@ class DirichletNoise:
             )
         _check_positive(self, "alpha" if self.total is None else "total")
 
-    def sample(self, legal_mask: Any, rng: np.random.Generator) -> Array:
-        """Draw `[B, A]` noise that sums to 1 over each root's legal actions."""
+    def sample(self, legal_mask: ArrayLike, rng: np.random.Generator) -> Floats:
+        """Draw noise.
+
+        Args:
+            legal_mask: `[A]` or `[B, A]`.
+            rng: The generator to draw from.
+
+        Returns:
+            Noise in that shape, which sums to 1 over each root's legal actions.
+
+        Raises:
+            ValidationError: A root has no legal action.
+        """
         legal = LegalActions(legal_mask)
         if self.total is None:
             return _dirichlet(legal, _floored(self.alpha), rng)
@@ -37,8 +69,15 @@ class DirichletNoise:
 class ShapedDirichletNoise:
     """KataGo's noise, which favours the actions that the priors do not rule out.
 
-    Half of the concentration `total` is even. The other half goes by how far an action's log
-    prior, with the prior capped at `cap`, is above the mean.
+    It is a Dirichlet draw. Half of the concentration is spread evenly, and the other half in
+    proportion to how far `ln(min(prior, cap) + 1e-20)` is above its mean over the legal actions.
+
+    Args:
+        total: The sum of α over a root's legal actions.
+        cap: Priors above this count as equal.
+
+    Raises:
+        ValidationError: An argument is not above 0.
     """
 
     total: float = 10.83
@@ -48,8 +87,20 @@ class ShapedDirichletNoise:
         _check_positive(self, "total")
         _check_positive(self, "cap")
 
-    def sample(self, legal_mask: Any, rng: np.random.Generator, priors: Any) -> Array:
-        """Draw `[B, A]` noise that sums to 1 over each root's legal actions."""
+    def sample(self, legal_mask: ArrayLike, rng: np.random.Generator, priors: ArrayLike) -> Floats:
+        """Draw noise.
+
+        Args:
+            legal_mask: `[A]` or `[B, A]`.
+            rng: The generator to draw from.
+            priors: Weights in the same shape, at any scale.
+
+        Returns:
+            Noise in that shape, which sums to 1 over each root's legal actions.
+
+        Raises:
+            ValidationError: A root has no legal action, or a legal prior is negative or not finite.
+        """
         legal = LegalActions(legal_mask)
         priors = legal.normalize("priors", legal.gather("priors", priors), zero_mass_ok=True)
         logs = np.log(np.minimum(priors, self.cap) + 1e-20)
@@ -68,10 +119,10 @@ def _floored(concentration: Any) -> Any:
     return max(concentration, SMALL)
 
 
-def _dirichlet(legal: LegalActions, alpha: Any, rng: Any) -> Array:
+def _dirichlet(legal: LegalActions, alpha: float | Floats, rng: np.random.Generator) -> Floats:
     # Gamma(α) is Gamma(α + 1) * exp(-Exp(1) / α). Drawn directly it underflows to 0 / 0 at a
     # small α; here each root's largest exponent is shifted to 0 first.
-    rng = as_generator("rng", rng)
+    check_instance("rng", rng, np.random.Generator)
     weights: Array = rng.standard_exponential(len(legal.index))
     weights /= -alpha
     weights -= legal.spread(legal.reduce(np.maximum, weights))

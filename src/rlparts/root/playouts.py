@@ -6,15 +6,16 @@ noise included, and ignore whatever stands at an unvisited action.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlparts.root.legal import (
     LARGE,
     MAX_VISITS,
+    Floats,
     LegalActions,
     as_roots,
+    check_per_root,
     check_visits,
     extreme,
     sum_actions,
@@ -24,10 +25,21 @@ from rlparts.validation import Array, as_floats, check_number, check_shape, requ
 _MAX_PRIOR = 1.001  # Allows for rounding.
 
 
-def forced_playouts(visits: Any, priors: Any, *, k: float = 2) -> Array:
-    """Give the visits that each action is owed: simulate one first wherever `visits` is below.
+def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Floats:
+    """Give the visits that each action is owed: `sqrt(k * prior * total visits)`.
 
-    That is `sqrt(k * prior * total visits)`, and 0 for an unvisited action: `[A]` or `[B, A]`.
+    Simulate an action before any other while its `visits` are below this.
+
+    Args:
+        visits: The root's counts so far, `[A]` or `[B, A]`.
+        priors: The probabilities that the search uses, noise included, in the same shape.
+        k: How strongly to force. KataGo uses 2.
+
+    Returns:
+        Counts in the shape of `visits`, and 0 for an unvisited action.
+
+    Raises:
+        ValidationError: A count is outside [0, 1e12], or a visited action's prior outside [0, 1].
     """
     k = check_number("k", k, 0, LARGE)
     visits = as_roots("visits", visits)
@@ -37,35 +49,58 @@ def forced_playouts(visits: Any, priors: Any, *, k: float = 2) -> Array:
     )
     if extreme(priors) > _MAX_PRIOR:
         priors = _check_priors(priors, visits)
-    owed: Array = np.multiply(visits > 0, k * sum_actions(visits), order="C")
+    return owed_visits(visits, priors, sum_actions(visits), k)
+
+
+def owed_visits(visits: Array, priors: Array, totals: Array | float, k: float) -> Floats:
+    """The formula of `forced_playouts`, unchecked. `totals` are the visits of each one's root."""
+    owed: Floats = np.multiply(visits > 0, k * totals, order="C")
     owed *= priors
     return np.sqrt(owed, out=owed)
 
 
-def prune_visits(visits: Any, priors: Any, q_values: Any, *, c_puct: float) -> Array:
+def prune_visits(
+    visits: ArrayLike, priors: ArrayLike, q_values: ArrayLike, *, c_puct: ArrayLike
+) -> Floats:
     """Take back the visits that PUCT would not have made, given the final `q_values`.
 
-    The most visited action keeps all of its own; each other keeps as many as bring its PUCT score
-    down to that one's. Q is from the root player's side. Shapes are `[A]` or `[B, A]`.
+    The best action is the one with the greatest `N + 2 * P`, and in a tie the greatest score
+    `S = Q + E * P / (1 + N)`, where `E = c_puct * sqrt(total visits + 0.01)`. It keeps all of its
+    visits. Each other action keeps `ceil(E * P / (S - Q) - 1)`, between 0 and its own N, or all
+    of them if its Q is at least the best action's S.
+
+    Args:
+        visits: The root's final counts N, `[A]` or `[B, A]`.
+        priors: The probabilities P that the search used, noise included, in the same shape.
+        q_values: Each action's mean return Q for the root's player, in the same shape.
+        c_puct: The search's exploration constant: a number, or `[B]`.
+
+    Returns:
+        The counts to train on, in the shape of `visits`.
+
+    Raises:
+        ValidationError: As for `forced_playouts`; a root has no visits; a visited action's Q is
+            not finite.
     """
-    c_puct = check_number("c_puct", c_puct, 0, LARGE)
     visits = as_roots("visits", visits)
+    c_puct = check_per_root("c_puct", c_puct, visits.shape[:-1], LARGE)
     visited = LegalActions(visits != 0, "visits", "visited")
-    counts, bonus = visited.gather("visits", visits), visited.gather("priors", priors)
-    if extreme(counts) > MAX_VISITS or extreme(bonus) > _MAX_PRIOR:
-        _check_priors(visited.scatter(bonus), check_visits(visited.scatter(counts)))
+    counts, priors = visited.gather("visits", visits), visited.gather("priors", priors)
+    if extreme(counts) > MAX_VISITS or extreme(priors) > _MAX_PRIOR:
+        _check_priors(visited.scatter(priors), check_visits(visited.scatter(counts)))
     q_values = visited.gather("q_values", q_values)
     visited.require("q_values", q_values, np.isfinite(q_values), "finite numbers")
 
-    bonus *= visited.spread(c_puct * (visited.reduce(np.add, counts) + 0.01) ** 0.5)
-    offsets = np.arange(0, visits.size, visits.shape[-1]) if visits.ndim > 1 else 0
-    best = visited.index.searchsorted(offsets + visits.argmax(-1).reshape(np.shape(offsets)))
+    bonus = priors * visited.spread(c_puct * (visited.reduce(np.add, counts) + 0.01) ** 0.5)
+    standing = counts + 2 * priors
+    leading = standing == visited.spread(visited.reduce(np.maximum, standing))
+    scores = np.where(leading, q_values + bonus / (1 + counts), -np.inf)
+    best_score = visited.spread(visited.reduce(np.maximum, scores))
     with np.errstate(all="ignore"):  # Infinities are clipped, and gaps of 0 are not used.
-        gaps = visited.spread(q_values[best] + bonus[best] / (1 + counts[best])) - q_values
+        gaps = best_score - q_values
         wanted = np.ceil(np.maximum(bonus / gaps - 1, 0))
-    kept = np.where(gaps > 0, np.minimum(wanted, counts), counts)
-    kept[best] = counts[best]
-    return visited.scatter(kept)
+    pruned = (gaps > 0) & (scores < best_score)
+    return visited.scatter(np.where(pruned, np.minimum(wanted, counts), counts))
 
 
 def _check_priors(priors: Array, visits: Array) -> Array:

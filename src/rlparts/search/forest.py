@@ -1,0 +1,327 @@
+"""The arrays that hold a batch of trees, and the few ways in which they change.
+
+A node keeps the priors of its legal actions in a row of W slots. An action becomes an edge, with
+statistics of its own, only when it is opened. A node always has its best unvisited action open,
+so a rule that tries actions in the order of their priors never looks at the others.
+
+Nodes and edges have separate ids. Root b is node b, and a made-up edge b leads to it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rlparts.root.groups import Groups
+from rlparts.root.legal import LARGE, SMALL, Floats, LegalActions, extreme, sum_actions
+from rlparts.search.checks import Outcomes, allocate
+from rlparts.validation import Array
+
+NO_NODE = -1
+_TAKEN = -1.0  # The weight of a slot that is open already, or that holds no action.
+
+
+class EdgeTable(NamedTuple):
+    """One entry for each edge. An edge with visits and no child leads to the game's end."""
+
+    parent: Array
+    action: Array
+    child: Array
+    choice: Array  # The edge to take next from the child, or this edge if there is no child.
+    prior: Floats
+    visits: Floats
+    q: Floats
+    reward: Floats  # 0 while there is no child.
+    discount: Floats  # 1 while there is no child.
+
+    @classmethod
+    def zeros(cls, count: int) -> EdgeTable:
+        """Make room for `count` edges."""
+        return cls(*np.zeros((4, count), np.intp), *np.zeros((5, count)))
+
+
+class NodeTable(NamedTuple):
+    """One entry for each node."""
+
+    limit: Array  # How many edges `open_best` may give it: usually its legal actions.
+    opened: Array
+    raw_value: Floats
+    value: Floats  # The mean of `raw_value` and of each return through the node.
+    total: Floats  # A slot's weight, divided by this, is a prior.
+    rest: Floats  # The summed priors of the actions that are not open. Not kept at roots.
+    scored_span: Floats  # The width of the tree's bounds on Q when the node last chose.
+
+    @classmethod
+    def zeros(cls, count: int) -> NodeTable:
+        """Make room for `count` nodes."""
+        return cls(*np.zeros((2, count), np.intp), *np.zeros((5, count)))
+
+
+class SlotTable(NamedTuple):
+    """A row of W slots for each node, where W is enough for the most legal actions seen."""
+
+    weight: Floats
+    action: Array  # Ascending. A slot that holds none has the number of actions.
+    edges: Array  # The node's edges, in the order in which they were opened.
+
+    @classmethod
+    def zeros(cls, count: int, width: int, actions: int) -> SlotTable:
+        """Make room for `count` nodes."""
+        shape, id_type = (count, width), np.int32 if count * (width + 1) < 2**31 else np.intp
+        action_type = np.min_scalar_type(actions)
+        return cls(np.zeros(shape), np.zeros(shape, action_type), np.zeros(shape, id_type))
+
+
+class Places(NamedTuple):
+    """Some nodes, by ascending depth."""
+
+    edges: Array  # [N]: the edge that leads to each.
+    levels: Array  # [N]: `depth * B + root`.
+
+
+class Forest:
+    """B trees with room for so many nodes and edges in all. Its roots are yet to be staged."""
+
+    def __init__(self, roots: int, actions: int, width: int, nodes: int, edges: int) -> None:
+        self.roots, self.actions = roots, actions
+        self.root_ids = np.arange(roots)
+        self.edges, self.nodes, self.slots = _tables(nodes, edges, width, actions)
+        self.node_count, self.edge_count = 0, roots
+        self.edges.child[:roots] = self.root_ids
+        self.edges.visits[:roots] = 1
+
+    def stage_all_legal(self, priors: Array, live: Array) -> bool:
+        """Like `stage`, for ordinary `[B, A]` weights with no mask. Says whether they were."""
+        self._widen(self.actions)
+        new = slice(self.node_count, self.node_count + self.roots)
+        weights = self.slots.weight[new]
+        weights[:] = priors
+        if np.count_nonzero(live) < self.roots:
+            weights[~live] = 1
+        if not extreme(weights) < LARGE:
+            return False
+        totals = sum_actions(weights)[:, 0]
+        self.nodes.total[new], self.nodes.limit[new] = totals, self.actions
+        self.slots.action[new] = np.arange(self.actions, dtype=self.slots.action.dtype)
+        return not self.roots or totals.item(totals.argmin()) > SMALL
+
+    def stage(self, legal: LegalActions, priors: Floats) -> None:
+        """Write the `[L]` priors of B new nodes past the last one, where nothing reads them yet."""
+        self._widen(int(legal.counts.max(initial=1)))
+        new = slice(self.node_count, self.node_count + self.roots)
+        weights, actions = self.slots.weight[new], self.slots.action[new]
+        cells = legal.spread(self.root_ids * weights.shape[1] - legal.starts)
+        cells += np.arange(len(cells))
+        weights.fill(_TAKEN)
+        weights.ravel()[cells] = priors
+        actions.fill(self.actions)
+        actions.ravel()[cells] = legal.index - legal.spread(self.root_ids * self.actions)
+        self.nodes.total[new], self.nodes.limit[new] = 1, legal.counts
+
+    def add_staged(self, values: Floats) -> Array:
+        """Make the staged nodes part of the forest, and give their ids."""
+        first, self.node_count = self.node_count, self.node_count + self.roots
+        new = slice(first, self.node_count)
+        self.nodes.raw_value[new] = self.nodes.value[new] = values
+        self.nodes.rest[new] = 1
+        return self.root_ids + first
+
+    def open(self, nodes: Array, slots: Array, ranks: Array | None = None) -> Array:
+        """Make an edge of one slot of each node. A node that repeats has `ranks` 0, 1, 2, ..."""
+        new = slice(self.edge_count, self.edge_count + len(nodes))
+        if new.stop > len(self.edges.prior):
+            self._grow_edges(2 * new.stop)
+        edges, table, ids = self.edges, self.nodes, np.arange(new.start, new.stop)
+        rows = nodes * self.slots.weight.shape[1]
+        cells = rows + slots
+        edges.prior[new] = priors = self.slots.weight.take(cells) / table.total.take(nodes)
+        edges.action[new], edges.parent[new] = self.slots.action.take(cells), nodes
+        edges.child[new], edges.choice[new], edges.discount[new] = NO_NODE, ids, 1
+        self.slots.weight.ravel()[cells] = _TAKEN
+        opened = table.opened.take(nodes) if ranks is None else table.opened.take(nodes) + ranks
+        self.slots.edges.ravel()[rows + opened] = ids
+        opened += 1
+        table.opened[nodes] = opened
+        # No prior that is left is above this one. That bound keeps rounding out of a tiny rest.
+        most = priors * (table.limit.take(nodes) - opened)
+        table.rest[nodes] = np.minimum(abs(table.rest.take(nodes) - priors), most)
+        self.edge_count = new.stop
+        return ids
+
+    def open_best(self, nodes: Array) -> Array:
+        """Open the action with the greatest prior at each node that has one left."""
+        nodes = nodes[self.nodes.opened.take(nodes) < self.nodes.limit.take(nodes)]
+        return self.open(nodes, self.slots.weight.take(nodes, 0).argmax(1))
+
+    def open_only(self, wanted: Array) -> None:
+        """Open the `[B, A]` actions of the roots, and stop `open_best` from opening others."""
+        pending = self._in_root_slots(wanted) & (self.slots.weight[: self.roots] != _TAKEN)
+        roots, slots = pending.nonzero()
+        self.open(roots, slots, np.arange(len(roots)) - roots.searchsorted(roots))
+        self.nodes.limit[: self.roots] = 0
+
+    def set_root_priors(self, priors: Floats) -> None:
+        """Replace the priors of the roots with `[B, A]` probabilities of the same legal actions."""
+        weights = self.slots.weight[: self.roots]
+        np.copyto(weights, self._in_root_slots(priors), where=weights != _TAKEN)
+        self.nodes.total[: self.roots] = 1
+        groups, edges = self.edges_of(self.root_ids)
+        self.edges.prior[edges] = priors[groups.owners, self.edges.action[edges]]
+
+    def _in_root_slots(self, by_action: Array) -> Array:
+        actions = np.minimum(self.slots.action[: self.roots], self.actions - 1)
+        return by_action.take(actions + self.root_ids[:, None] * self.actions)
+
+    def edges_of(self, nodes: Array) -> tuple[Groups, Array]:
+        """List the open edges of `nodes`, end to end."""
+        sizes = self.nodes.opened.take(nodes)
+        groups = Groups.of(sizes)
+        cells = groups.spread(nodes * self.slots.edges.shape[1] + sizes - sizes.cumsum())
+        cells += np.arange(len(cells))
+        return groups, self.slots.edges.take(cells).astype(np.intp)
+
+    def by_action(self, nodes: Array, per_edge: Array, fill: float = 0) -> Array:
+        """Lay a column of the edge table out as `[N, A]`, with `fill` where no edge is open."""
+        groups, edges = self.edges_of(nodes)
+        dense = np.full((len(nodes), self.actions), fill, per_edge.dtype)
+        dense[groups.owners, self.edges.action.take(edges)] = per_edge.take(edges)
+        return dense
+
+    def priors_of(self, nodes: Array) -> tuple[Floats, Array]:
+        """Give the `[N, A]` priors and legal mask of `nodes`."""
+        priors, weights = self.by_action(nodes, self.edges.prior, _TAKEN), self.slots.weight[nodes]
+        owners, _ = closed = (weights != _TAKEN).nonzero()
+        actions = self.slots.action[nodes][closed]
+        priors[owners, actions] = weights[closed] / self.nodes.total[nodes][owners]
+        return np.maximum(priors, 0), priors != _TAKEN
+
+    def find(self, nodes: Array, actions: Array) -> Array:
+        """Give the edge of each node's action, or -1 where it is not open."""
+        groups, edges = self.edges_of(nodes)
+        match = self.edges.action.take(edges) == groups.spread(actions)
+        found = np.full(len(nodes), -1)
+        found[groups.owners[match]] = edges[match]
+        return found
+
+    def descend(self) -> Array:
+        """Follow the choices down. Gives `[depth, B]` edges; a short path repeats its last."""
+        path, follow = [self.root_ids], self.edges.choice.take
+        last = self.root_ids.tobytes()
+        while (below := follow(path[-1])).tobytes() != last:
+            path.append(below)
+            last = below.tobytes()
+        return np.concatenate(path).reshape(len(path), self.roots)
+
+    def nodes_on(self, path: Array) -> Places:
+        """Give the nodes that a path from `descend` goes through."""
+        levels = (path != path[-1]).ravel().nonzero()[0]
+        return Places(path.take(levels), levels)
+
+    def back_up(self, path: Array, found: Outcomes) -> Places:
+        """Count one simulation along `path`, and give the nodes that it went through."""
+        edges, leaves = self.edges, path[-1]
+        leaf_returns = found.rewards + found.discounts * found.values
+        # A leaf has a reward of 0 and a discount of 1 here, so its repeats pass its return on.
+        returns, discounts = edges.reward.take(path), edges.discount.take(path)
+        returns[-1] = below = leaf_returns
+        for level, discount in zip(returns[-2:0:-1], discounts[-2:0:-1], strict=True):
+            discount *= below
+            level += discount
+            below = level
+
+        inner, levels = places = self.nodes_on(path)
+        nodes = edges.child.take(inner)
+        edges.visits[inner] = visits = edges.visits.take(inner) + 1
+        values = self.nodes.value.take(nodes)
+        values += (returns[1:].take(levels) - values) / visits
+        self.nodes.value[nodes] = values
+        edges.q[inner] = edges.reward.take(inner) + edges.discount.take(inner) * values
+
+        edges.visits[leaves] = visits = edges.visits.take(leaves) + 1
+        q = edges.q.take(leaves)
+        edges.q[leaves] = q + (leaf_returns - q) / visits
+        return places
+
+    def attach(self, leaves: Array, found: Outcomes) -> Array:
+        """Hang the staged nodes below the `[B]` leaves. Gives the leaves that are not ends."""
+        values, rewards, discounts, live = found
+        nodes, parents = self.add_staged(values), self.edges.parent.take(leaves)
+        if np.count_nonzero(live) < self.roots:
+            parents = parents[self.edges.visits.take(leaves) == 1]
+            leaves, nodes = leaves[live], nodes[live]
+            rewards, discounts = rewards[live], discounts[live]
+        first_edges = self.open_best(np.concatenate([nodes, parents]))[: len(nodes)]
+        edges = self.edges
+        edges.child[leaves], edges.choice[leaves] = nodes, first_edges
+        edges.reward[leaves], edges.discount[leaves] = rewards, discounts
+        return leaves
+
+    def subtrees(self, tops: Array, simulations: int) -> tuple[Forest, Places, Array]:
+        """Copy what hangs below the edges `tops`, with room for so many more simulations.
+
+        Gives the new forest, all of its nodes, and the ids that those have in this one.
+        """
+        old_edges: list[Array] = []
+        levels: list[Array] = []
+        level_edges, roots = tops, np.arange(len(tops))
+        while not levels or len(level_edges):
+            levels.append(roots + len(levels) * len(tops))
+            old_edges.append(level_edges)
+            nodes = self.edges.child.take(level_edges)
+            groups, level_edges = self.edges_of(nodes[nodes != NO_NODE])
+            roots = groups.spread(roots[nodes != NO_NODE])
+        kept = np.concatenate(old_edges)
+        inner = (self.edges.child.take(kept) != NO_NODE).nonzero()[0]
+        old_nodes = self.edges.child.take(kept[inner])
+
+        width, room = self.slots.weight.shape[1], len(tops) * simulations
+        new = Forest(len(tops), self.actions, width, len(inner) + room, len(kept) + 3 * room)
+        new.edge_count, new.node_count = len(kept), len(inner)
+        _copy_rows(self.edges, kept, new.edges)
+        _copy_rows(self.nodes, old_nodes, new.nodes)
+        _copy_rows(self.slots, old_nodes, new.slots)
+
+        edge_ids, node_ids = np.zeros(self.edge_count, np.intp), np.zeros(self.node_count, np.intp)
+        edge_ids[kept], node_ids[old_nodes] = np.arange(len(kept)), np.arange(len(old_nodes))
+        new.edges.child[inner] = np.arange(len(inner))
+        new.edges.parent[: len(kept)] = node_ids.take(self.edges.parent.take(kept))
+        new.edges.choice[: len(kept)] = edge_ids.take(self.edges.choice.take(kept))
+        new.slots.edges[: len(inner)] = edge_ids.take(new.slots.edges[: len(inner)])
+        return new, Places(inner, np.concatenate(levels).take(inner)), old_nodes
+
+    def _grow_edges(self, count: int) -> None:
+        grown = allocate(lambda: EdgeTable.zeros(count), f"{count:,} edges")
+        for old, new in zip(self.edges, grown, strict=True):
+            new[: self.edge_count] = old[: self.edge_count]
+        self.edges = grown
+
+    def _widen(self, width: int) -> None:
+        (capacity, old_width), used = self.slots.weight.shape, self.node_count
+        if width > old_width:
+            width = min(self.actions, width + width // 4)  # Spare slots make this rare.
+            slots = _tables(capacity, 0, width, self.actions)[2]
+            slots.weight[:used], slots.action[:used] = _TAKEN, self.actions
+            for old, new in zip(self.slots, slots, strict=True):
+                new[:used, :old_width] = old[:used]
+            self.slots = slots
+
+
+def _tables(
+    nodes: int, edges: int, width: int, actions: int
+) -> tuple[EdgeTable, NodeTable, SlotTable]:
+    size = (
+        8 * (edges * len(EdgeTable._fields) + nodes * len(NodeTable._fields)) + 14 * nodes * width
+    )
+
+    def build() -> tuple[EdgeTable, NodeTable, SlotTable]:
+        np.empty(size, np.uint8)  # The system may grant in parts what it would refuse as a whole.
+        slots = SlotTable.zeros(nodes, width, actions)
+        return EdgeTable.zeros(edges), NodeTable.zeros(nodes), slots
+
+    return allocate(build, f"{nodes:,} nodes in all roots, which need {size / 1e9:,.1f} GB")
+
+
+def _copy_rows(source: tuple[Array, ...], rows: Array, target: tuple[Array, ...]) -> None:
+    for old, new in zip(source, target, strict=True):
+        new[: len(rows)] = old.take(rows, 0)
