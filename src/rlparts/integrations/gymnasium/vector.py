@@ -61,18 +61,19 @@ class BatchRecorder(Recorder, gym.vector.VectorWrapper):
 
 
 class VectorRecorder(BatchRecorder):
-    """`_ended` marks the envs whose episode is over, and whose next row is no transition."""
+    """`_waiting` marks the envs that have ended and await a reset. It is None if none does."""
 
     def __init__(self, env: VectorEnv, buffer: Destination, first_stream: int) -> None:
         super().__init__(env, buffer, first_stream)
         self._one_obs, self._one_action = env.single_observation_space, env.single_action_space
         self._obs: Any = None
-        self._ended = np.zeros(env.num_envs, bool)
+        self._waiting: Array | None = None
         self._all_ids = np.arange(env.num_envs) if first_stream else None
         self._watch = autoreset.ResetWatch(self._base) if self._flags_may_differ else None
         self._flagged = np.zeros(env.num_envs, bool)  # By the wrappers, at the last watched step.
         same_step = self._mode is AutoresetMode.SAME_STEP
-        self._copies_final_obs = same_step and isinstance(self._base, gym.vector.SyncVectorEnv)
+        is_sync = isinstance(self._base, gym.vector.SyncVectorEnv)
+        self._looks_inside = self._flags_may_differ or (same_step and is_sync)
         self._copiers: tuple[list[Any], list[autoreset.FinalObsCopier]] = [], []
         in_workers = same_step and isinstance(self._base, gym.vector.AsyncVectorEnv)
         self._may_overwrite = set(range(env.num_envs) if in_workers else ())
@@ -87,14 +88,17 @@ class VectorRecorder(BatchRecorder):
         with self._watch.watching() if self._watch else contextlib.nullcontext():
             obs, info = self.env.reset(seed=seed, options=options)
         self._obs = copy_batch("obs", self._one_obs, obs)
-        self._ended &= ~mask
+        self._waiting = _unless_empty(self._waiting_mask() & ~mask)
         self._flagged &= ~mask
         self._fault = ""
         return obs, info
 
+    def _waiting_mask(self) -> Array:
+        return np.zeros(self.num_envs, bool) if self._waiting is None else self._waiting
+
     def _check_reset(self, mask: Array) -> None:
         """Refuse a reset that leaves it unknown whether an env's next row is a transition."""
-        base, pending = self._base, self._ended & (self._mode is AutoresetMode.NEXT_STEP)
+        base, pending = self._base, self._waiting_mask() & (self._mode is AutoresetMode.NEXT_STEP)
         if self._fault and not mask.all():
             raise invalid("reset", "a reset of all envs", f"a partial {self._fault}")
         if not getattr(base, "shared_memory", True) and (pending & mask).any():
@@ -110,41 +114,50 @@ class VectorRecorder(BatchRecorder):
             raise self._no_episode()
         kept_actions = copy_batch("actions", self._one_action, actions)
         if extras is not None:
-            extras = copy_rows("extras", extras, len(self._ended))
-        restarted = self._ended if np.count_nonzero(self._ended) else None
+            extras = copy_rows("extras", extras, self.num_envs)
+        restarted = self._waiting
         if restarted is not None and self._mode is AutoresetMode.DISABLED:
             got, remedy = f"ended envs {np.flatnonzero(restarted)}", "Reset them by `reset_mask`."
             raise invalid("step", "open episodes, as autoreset is disabled", got, remedy)
 
         self._fault = UNFINISHED
-        obs, reward, terminated, truncated, info = result = self._step_env(actions)
+        result = self._step_env(actions) if self._looks_inside else self.env.step(actions)
+        obs, reward, terminated, truncated, info = result
         next_obs = obs = copy_batch("obs", self._one_obs, obs)
-        terminated, truncated = as_mask("terminated", terminated), as_mask("truncated", truncated)
-        ended = terminated | truncated
-        if np.count_nonzero(ended):
+        if not (type(reward) is type(terminated) is type(truncated) is np.ndarray):
+            reward = as_array("reward", reward)
+            terminated, truncated = (
+                as_mask("terminated", terminated),
+                as_mask("truncated", truncated),
+            )
+        ended, waiting = np.logical_or(terminated, truncated), None
+        (ended_ids,) = ended.nonzero()
+        if len(ended_ids):
             final_obs = autoreset.final_observations(self._mode, info)
-            if final_obs is not None:
-                next_obs = self._with_final_obs(obs, final_obs, ended)
-                ended[:] = False
+            if final_obs is None:
+                waiting = ended
+            else:
+                next_obs = self._with_final_obs(obs, final_obs, ended_ids.tolist())
         if self._watch:
-            restarted, ended = self._true_resets(self._watch, ended)
+            restarted, waiting = self._true_resets(self._watch, ended)
 
-        reward = as_array("reward", reward)
-        steps = Step(self._obs, kept_actions, reward, next_obs, terminated, truncated, extras)
-        self._obs, self._ended = obs, ended
+        fields = self._obs, kept_actions, reward, next_obs, terminated, truncated, extras
+        self._obs, self._waiting = obs, waiting
         if restarted is None:
-            self._store(steps, self._all_ids)
+            self._store(Step._make(fields), self._all_ids)
         else:
             (rows,) = (~restarted).nonzero()
-            self._store(Step._make([take_rows(field, rows) for field in steps]), rows)
+            taken = [
+                f.take(rows, 0) if type(f) is np.ndarray else take_rows(f, rows) for f in fields
+            ]
+            self._store(Step._make(taken), rows)
         return result
 
     def _step_env(self, actions: Any) -> Result:
+        """Step with a watch on the resets, or else with copies of the final observations."""
         if self._watch:
             with self._watch.watching():
                 return self.env.step(actions)
-        if not self._copies_final_obs:
-            return self.env.step(actions)
         envs = self._base.envs
         if envs != self._copiers[0]:
             self._copiers = list(envs), list(map(autoreset.FinalObsCopier, envs))
@@ -154,10 +167,10 @@ class VectorRecorder(BatchRecorder):
         finally:
             self._base.envs = envs
 
-    def _with_final_obs(self, obs: Any, final_obs: Any, ended: Array) -> Any:
+    def _with_final_obs(self, obs: Any, final_obs: Any, ended_ids: list[int]) -> Any:
         """Give a copy of `obs` in which the ended envs show their last observation."""
         next_obs = copy_value(obs)
-        for row in ended.nonzero()[0].tolist():
+        for row in ended_ids:
             if row in self._may_overwrite:
                 self._check_final_obs(row, final_obs[row], obs)
             if type(next_obs) is np.ndarray:
@@ -174,9 +187,11 @@ class VectorRecorder(BatchRecorder):
             autoreset.refuse_if_reset_overwrites(self._base.env_fns[row])
             self._may_overwrite.remove(row)
 
-    def _true_resets(self, watch: autoreset.ResetWatch, flagged: Array) -> tuple[Array, Array]:
+    def _true_resets(
+        self, watch: autoreset.ResetWatch, flagged: Array
+    ) -> tuple[Array, Array | None]:
         """Give the rows that are resets, and the envs that have ended, whatever the flags say."""
-        expected = self._ended | self._flagged
+        expected = self._waiting_mask() | self._flagged
         if (hidden := watch.restarted & ~expected).any():
             got = f"one that reset envs {np.flatnonzero(hidden)} within a step of theirs"
             remedy = "Their final observations are lost. Wrap each env instead."
@@ -184,4 +199,13 @@ class VectorRecorder(BatchRecorder):
         self._end_episodes(np.flatnonzero(watch.restarted).tolist())
         self._flagged = flagged
         waits = flagged & (self._mode is AutoresetMode.DISABLED)
-        return watch.restarted, watch.pending | waits
+        return watch.restarted, _unless_empty(watch.pending | waits)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_ended" in state:  # As version 0.1 kept it.
+            state["_waiting"] = _unless_empty(state.pop("_ended"))
+        super().__setstate__(state)
+
+
+def _unless_empty(mask: Array) -> Array | None:
+    return mask if mask.any() else None
