@@ -28,10 +28,10 @@ def assert_same(actual, expected):
 
 def snapshot(buffer):
     """All that a failed call must leave as it was."""
-    storage = buffer._storage
-    masses = storage.priorities and storage.priorities.masses(np.arange(len(buffer))).tolist()
-    dtypes = {path: field.dtype for path, field in storage.fields.items()}
-    return plain(list(buffer)), storage.ring.next_id, masses, dtypes, buffer.rng.bit_generator.state
+    ids, fields = buffer.stored_ids(), buffer._contents.storage.layout.fields
+    priorities = buffer._contents.priorities and buffer.get_priorities(ids).tolist()
+    dtypes = {path: field.dtype for path, field in fields.items()}
+    return plain(list(buffer)), ids.stop, priorities, dtypes, buffer.rng.bit_generator.state
 
 
 def filled(buffer, transitions):

@@ -10,6 +10,7 @@ import rlparts
 
 SOURCE = Path(rlparts.__file__).parent
 BASE = {"validation", "subclassing", "randomness", "nest"}
+FOR_TYPING = {"typing_extensions"}  # Never at run time, as the test after this one shows.
 MAY_IMPORT = {
     "validation": set(),
     "subclassing": {"validation", "randomness"},
@@ -42,11 +43,11 @@ def test_imports_point_one_way():
             if top == "rlparts":
                 assert rest[0] in MAY_IMPORT[layer], path
             elif layer != "integrations":
-                assert top in {*sys.stdlib_module_names, "numpy", "attrs"}, path
+                assert top in {*sys.stdlib_module_names, "numpy", "attrs", *FOR_TYPING}, path
 
 
 def test_importing_rlparts_loads_no_other_library():
-    program = """import sys, numpy, attrs
+    program = """import sys, numpy.random, attrs
 before = set(sys.modules)
 import rlparts
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""

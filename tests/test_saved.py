@@ -52,8 +52,8 @@ def test_replay(version, suffix):
     assert buffer.rng.random() == np.random.default_rng(1).random()
     assert buffer.append(row(6)) == 6
     batch = buffer.sample_batch(13)
-    assert batch.ids.tolist() == [3] + [5] * 6 + [6] * 6
-    assert batch.weights == pytest.approx([1] + [1 / 6] * 12)
+    assert sorted(batch.ids) == [3] + [5] * 6 + [6] * 6
+    assert batch.weights[batch.ids.argsort()] == pytest.approx([1] + [1 / 6] * 12)
 
 
 @pytest.mark.parametrize("suffix", ["npz", "pickle"])

@@ -1,12 +1,17 @@
-"""Replay buffers and root exploration for your own DQN and MCTS loops."""
+"""Replay buffers, targets and tree search for your own DQN and MCTS loops."""
 
 from rlparts.episodes.buffer import EpisodeBuffer
+from rlparts.episodes.contents import EpisodeStats
 from rlparts.episodes.frames import Frames
 from rlparts.episodes.hindsight import Hindsight
 from rlparts.episodes.step import Step
-from rlparts.episodes.views import NStep, NStepRow, SequenceRow, Sequences
-from rlparts.replay.buffer import Batch, ReplayBuffer
+from rlparts.episodes.views import NStep, NStepRow, SequenceRow, Sequences, View
+from rlparts.episodes.window import Window
+from rlparts.replay.batch import Batch
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.columns import Bits, Column, Compressed, Sparse
 from rlparts.replay.samplers import Prioritized, Sampler, Uniform
+from rlparts.replay.stats import Stats
 from rlparts.root import (
     DirichletNoise,
     GumbelRoot,
@@ -17,28 +22,46 @@ from rlparts.root import (
     prune_visits,
     visit_policy,
 )
+from rlparts.search import PUCT, GumbelRule, Rule, SearchTree
+from rlparts.targets import TwoHot, lambda_returns
 from rlparts.validation import ValidationError
+from rlparts.writers import Inbox
 
 __all__ = [
+    "PUCT",
     "Batch",
+    "Bits",
+    "Column",
+    "Compressed",
     "DirichletNoise",
     "EpisodeBuffer",
+    "EpisodeStats",
     "Frames",
     "GumbelRoot",
+    "GumbelRule",
     "Hindsight",
+    "Inbox",
     "NStep",
     "NStepRow",
     "Prioritized",
     "ReplayBuffer",
     "RootNoiseMixer",
+    "Rule",
     "Sampler",
+    "SearchTree",
     "SequenceRow",
     "Sequences",
     "ShapedDirichletNoise",
+    "Sparse",
+    "Stats",
     "Step",
+    "TwoHot",
     "Uniform",
     "ValidationError",
+    "View",
+    "Window",
     "forced_playouts",
+    "lambda_returns",
     "masked_softmax",
     "prune_visits",
     "visit_policy",

@@ -147,6 +147,25 @@ def attribute_names(kind: type[Any]) -> tuple[str, ...] | None:
     return tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else None
 
 
+def defaults_of(kind: type[Any]) -> dict[str, Any]:
+    """The default values of the fields of a named tuple, dataclass or attrs class."""
+    if issubclass(kind, tuple):
+        return dict(getattr(kind, "_field_defaults", {}))
+    defaults = {}
+    if dataclasses.is_dataclass(kind):
+        for field in dataclasses.fields(kind):
+            if field.default_factory is not dataclasses.MISSING:
+                defaults[field.name] = field.default_factory()
+            elif field.default is not dataclasses.MISSING:
+                defaults[field.name] = field.default
+        return defaults
+    for name, attribute in attrs.fields_dict(kind).items():
+        default: Any = attribute.default
+        if default is not attrs.NOTHING and not getattr(default, "takes_self", False):
+            defaults[name] = default.factory() if hasattr(default, "takes_self") else default
+    return defaults
+
+
 def container_kind(value: Any) -> type[Any] | None:
     """The class that `value` is rebuilt as, if it is a container."""
     if isinstance(value, Mapping):

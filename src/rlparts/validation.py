@@ -127,6 +127,20 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], remedy: str = "
     return array
 
 
+def check_unlabelled(name: str, value: Any, batch: bool) -> None:
+    """Refuse a pandas row, or a frame or list of them: only the labels say which value is which."""
+    if batch and isinstance(value, (list, tuple)):
+        if any(hasattr(kind, "iloc") for kind in set(map(type, value))):
+            for row in value:
+                check_unlabelled(name, row, batch=False)
+    elif hasattr(value, "iloc"):
+        for labels in map(list, value.axes[batch:]):
+            if labels != list(range(len(labels))):
+                got = f"a {type(value).__name__} with the labels {reprlib.repr(labels)}"
+                remedy = "Pass `dict(value)` to go by label, or `value.to_numpy()` to go by order."
+                raise invalid(name, "values without labels", got, remedy)
+
+
 def as_generator(name: str, seed: Any) -> np.random.Generator:
     """Accept None (fresh entropy), a count, a `SeedSequence`, or a `Generator` to use as it is."""
     if seed is not None and not isinstance(seed, (np.random.Generator, np.random.SeedSequence)):

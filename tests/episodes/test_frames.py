@@ -85,7 +85,7 @@ def test_a_checkpoint_holds_no_dropped_frames(tmp_path):
     buffer = play(EpisodeBuffer(200, frames=Frames(4)), 200, 50, noise)
     buffer.clear()
     play(buffer, 2, 50, noise).save(tmp_path / "b")
-    assert np.load(tmp_path / "b")["frames/pages"].shape == (3, 84 * 84)
+    assert np.load(tmp_path / "b")["frames/obs/pages"].shape == (3, 84 * 84)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_reused_page_keeps_nothing_of_dropped_frames(tmp_path):
     buffer = play(EpisodeBuffer(50, frames=Frames(4, compress=True)), 50, 50, noise)
     buffer.clear()
     play(buffer, 1, 9, lambda rng: np.zeros((84, 84), np.uint8)).save(tmp_path / "b")
-    assert not np.load(tmp_path / "b")["frames/pages"][0, 2 * 84 * 84 :].any()
+    assert not np.load(tmp_path / "b")["frames/obs/pages"][0, 2 * 84 * 84 :].any()
 
 
 @pytest.mark.parametrize("first", [np.int64, np.float32])

@@ -114,9 +114,7 @@ def test_a_million_updates_leave_no_drift():
         priorities[ids] = 10 ** rng.uniform(-12, 12, 1000) * (rng.random(1000) < 0.9)
         buffer.update_priorities(ids, priorities[ids])
     for _ in range(2):
-        assert buffer._storage.priorities.total() == pytest.approx(
-            math.fsum(priorities), rel=1e-13, abs=0
-        )
+        assert buffer.priorities.total() == pytest.approx(math.fsum(priorities), rel=1e-13, abs=0)
         assert (priorities[buffer.sample_batch(50_000).ids] > 0).all()
         large = np.flatnonzero(priorities > 1e-11)
         priorities[large] = 0

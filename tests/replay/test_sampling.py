@@ -54,10 +54,10 @@ def test_seeds_repeat_and_touch_no_other_generator(sampler):
 @pytest.mark.parametrize(
     ("count", "size", "draws"), [(6, 3, 4000), (33, 2, 30_000)], ids=["dense", "sparse"]
 )
-def test_every_subset_is_equally_likely(count, size, draws):
+def test_every_ordered_subset_is_equally_likely(count, size, draws):
     buffer = filled(ReplayBuffer(count, seed=1), range(count + 2))
     seen = collections.Counter(tuple(buffer.sample_batch(size).ids) for _ in range(draws))
-    assert len(seen) == math.comb(count, size)
+    assert len(seen) == math.perm(count, size)
     assert_frequencies(list(seen.values()), [1 / len(seen)] * len(seen))
 
 
@@ -65,7 +65,7 @@ def test_large_sparse_draws_are_distinct_and_even():
     buffer = ReplayBuffer(20_000, seed=0)
     buffer.append_batch(np.arange(20_000))
     ids = np.array([buffer.sample_batch(1000).ids for _ in range(200)])
-    assert (np.diff(ids) > 0).all() and ids.dtype == np.int64
+    assert (np.diff(np.sort(ids)) > 0).all() and ids.dtype == np.int64
     assert_frequencies(np.bincount(ids.ravel() // 100), [1 / 200] * 200)
     assert buffer.sample_batch(5000).weights.tolist() == [1] * 5000
 
@@ -95,8 +95,8 @@ class Fixed(Sampler):
         return self.result
 
 
-def test_a_users_sampler_is_sorted_along_with_its_weights():
-    batch = filled(ReplayBuffer(3, sampler=Fixed(([2, 0], [0.5, 0]))), range(4)).sample_batch(2)
+def test_a_users_sampler_is_reordered_along_with_its_weights():
+    batch = filled(ReplayBuffer(3, sampler=Fixed(([2, 0], [0.5, 0]))), range(4)).sample_batch(2, 0)
     assert (batch.ids.tolist(), batch.weights.tolist()) == ([1, 3], [0, 0.5])
 
 

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import attrs
 import numpy as np
 
-from rlparts.episodes.frames import Frames
+from rlparts.episodes import saved_views
+from rlparts.episodes.contents import EpisodeStats, Steps
+from rlparts.episodes.frames import Frames, each_of, to_frames
 from rlparts.episodes.hindsight import Hindsight
-from rlparts.episodes.links import MAX_STREAMS, NO_STEP
+from rlparts.episodes.links import MAX_STREAMS
 from rlparts.episodes.step import Step, check_step
-from rlparts.episodes.storage import StepStorage
-from rlparts.episodes.views import SequenceRow, View
-from rlparts.episodes.window import Window
-from rlparts.nest import Node
-from rlparts.replay import fast_path
+from rlparts.episodes.views import View, check_view
+from rlparts.episodes.whole_episode import steps_of_episode
+from rlparts.replay import bulk
+from rlparts.replay.batch import Batch, Ids
 from rlparts.replay.buffer import ReplayBuffer
-from rlparts.replay.fields import as_rows, count_rows
-from rlparts.replay.memory import Memory
+from rlparts.replay.fields import count_rows
 from rlparts.validation import (
     Array,
+    as_array,
     as_integers,
     check_count,
     check_flag,
@@ -34,192 +36,276 @@ from rlparts.validation import (
     require,
 )
 
-_STEPS = View()
+
+def _to_view(view: View | None) -> View | None:
+    return None if view is None else check_view(view)
 
 
 @attrs.define(slots=False, eq=False, repr=False)
-class EpisodeBuffer(ReplayBuffer):
+class EpisodeBuffer(ReplayBuffer[Any]):
     """Holds `Step`s from any number of streams, such as the envs of a vector env.
 
     An episode ends at `terminated`, at `truncated`, at `end_episode`, or when a step's `obs` is
-    not its stream's last `next_obs`. `buffer[i]` is always the step as it was appended.
+    not its stream's last `next_obs`. Draws and `get` read through `view`, while `buffer[i]` is
+    always the step as it was appended. It takes every argument of `ReplayBuffer` too.
+
+    Args:
+        view: What a row of a batch holds, such as `NStep` or `Sequences`. It can be assigned later.
+        frames: A `Frames`, or one for each key of the observation, to store each frame once.
+        hindsight: Relabels the goals of drawn rows.
+        trust_flags: Whether to leave observations uncompared, so that only flags and `end_episode`
+            end an episode. It is for those who normalise or augment before they append.
     """
 
-    view: View | None = attrs.field(
-        default=None,
-        kw_only=True,
-        **checked(check_instance, "view", View, optional=True),
-    )
-    frames: Frames | None = attrs.field(
-        default=None,
-        kw_only=True,
-        **checked(check_instance, "frames", Frames, optional=True, fixed=True),
+    view: View | None = attrs.field(default=None, kw_only=True, converter=_to_view)
+    frames: Frames | tuple[Frames, ...] | None = attrs.field(
+        default=None, kw_only=True, converter=to_frames, on_setattr=attrs.setters.frozen
     )
     hindsight: Hindsight | None = attrs.field(
         default=None,
         kw_only=True,
         **checked(check_instance, "hindsight", Hindsight, optional=True, fixed=True),
     )
-    # Set twice: a subclass may skip our `__attrs_post_init__`, or declare `view` after this.
-    _first_view: str = attrs.field(
-        init=False,
-        repr=False,
-        default=attrs.Factory(lambda s: repr(getattr(s, "view", None)), True),
+    trust_flags: bool = attrs.field(
+        default=False, kw_only=True, **checked(check_flag, "trust_flags", fixed=True)
     )
-    if TYPE_CHECKING:
-        _storage: StepStorage = attrs.field(init=False)
+    _first_view: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
 
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
-        self._first_view = repr(self.view)
+    _SHAPING = (*ReplayBuffer._SHAPING, "frames", "hindsight", "trust_flags")
+    _SMALL_STATE = (*ReplayBuffer._SMALL_STATE, "view")
+
+    def _assemble(self) -> None:
+        super()._assemble()
+        self._first_view = saved_views.describe_view(self.view)
+
+    def _new_contents(self) -> Steps:
+        return Steps(weakref.proxy(self))
 
     def append(self, step: Step, stream: int = 0) -> int:
-        """Store a copy of `step` as the next one on `stream`, and give its id."""
+        """Store a copy of `step` as the next one on `stream`, which is from 0 to 2**20 - 1.
+
+        Returns:
+            Its id.
+
+        Raises:
+            ValidationError: As `ReplayBuffer.append`, and if `obs` and `next_obs` differ in form.
+        """
         if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
             stream = _check_stream(stream)
         if type(step) is not Step:
             step = check_step("step", step)
         with self._lock:
-            return self._storage.add(self._storage.one.check(step), stream)
+            contents: Steps = self._contents
+            return contents.append(step, stream)
 
-    def extend(self, transitions: Iterable[Step], stream: int = 0) -> Array:
-        """Store consecutive steps of one stream. Gives their ids."""
+    def extend(
+        self, transitions: Iterable[Step], stream: int = 0, *, priorities: Any = None
+    ) -> Ids:
+        """Store consecutive steps of one stream: all of them or, on an error, none.
+
+        Args:
+            transitions: Any iterable of steps. Another `EpisodeBuffer` is merged, with its episodes
+                as they are, on streams that are unused here.
+            stream: Their stream.
+            priorities: `[N]` errors, from which the steps get their first priorities.
+
+        Returns:
+            `[N]` ids.
+        """
         stream = _check_stream(stream)
+        if isinstance(transitions, EpisodeBuffer):
+            return self._merge(transitions, priorities)
         if type(self).append is not EpisodeBuffer.append:
-            keywords = {"stream": stream}
-            return self._append_each((step, keywords) for step in self._iterate(transitions))
-        steps: Iterable[Step] = (check_step("step", step) for step in self._iterate(transitions))
-        stacked = self._storage.stack(list(steps) if type(transitions) is list else steps)
-        with self._lock:
-            leaves = self._storage.check_stacked(*stacked)
-            return self._storage.add_batch(leaves, np.full(len(leaves[0]) if leaves else 0, stream))
+            append = functools.partial(self.append, stream=stream)
+            rows, first = bulk.counted(self._contents, bulk.check_many(transitions), priorities)
+            return bulk.append_each(self._contents, self._lock, append, rows, first)
+        steps: Iterable[Step] = (check_step("step", step) for step in bulk.check_many(transitions))
+        stacked = self._contents.storage.stack(list(steps) if type(transitions) is list else steps)
+        with self._lock, self._contents.storage.trying():
+            contents: Steps = self._contents
+            first = bulk.first_priorities(contents, priorities, stacked.rows)
+            ids = contents.write(
+                contents.storage.fit_stacked(stacked), np.full(stacked.rows, stream)
+            )
+            return bulk.prioritize(contents, ids, first)
 
-    def append_batch(self, steps: Step, streams: Any = None) -> Array:
-        """Store a `Step` of `[B, ...]` fields. Row i goes on stream i, or on `streams[i]`."""
+    def append_batch(self, steps: Step, streams: Any = None, *, priorities: Any = None) -> Ids:
+        """Store B steps that come as one `Step` of `[B, ...]` fields.
+
+        Args:
+            steps: `truncated` may be left at its default.
+            streams: By default row i goes on stream i, as for a vector env. One number puts all
+                rows on that stream in order, and `[B]` numbers name each row's.
+            priorities: `[B]` errors, from which the steps get their first priorities.
+
+        Returns:
+            `[B]` ids.
+        """
         steps = steps if type(steps) is Step else check_step("steps", steps)
         rows = count_rows("terminated", steps.terminated)
-        if steps.truncated is False:
-            steps = Step._make((*steps[:5], np.zeros(rows, bool), steps.extras))
-        if streams is not None:
-            streams = check_shape("streams", as_integers("streams", streams), (rows,))
-            low, high = extremes(streams) if rows else (0, 0)
-            if low < 0 or high >= MAX_STREAMS:
-                ok = (streams >= 0) & (streams < MAX_STREAMS)
-                require("streams", streams, ok, f"0 to {MAX_STREAMS - 1}")
-        elif rows > MAX_STREAMS:
-            raise invalid("steps", f"at most {MAX_STREAMS} streams", str(rows), "Pass `streams`.")
+        named = _one_each(rows) if streams is None else _check_streams(streams, rows)
         if type(self).append is not EpisodeBuffer.append:
-            names = range(rows) if streams is None else streams.tolist()
-            pairs = zip(self._storage.split(steps), names, strict=True)
-            return self._append_each((step, {"stream": stream}) for step, stream in pairs)
+            return self._append_split(steps, named, streams is None, priorities)
         with self._lock:
-            return self._storage.add_batch(self._storage.many.check(steps), streams)
+            contents: Steps = self._contents
+            if priorities is None:
+                return contents.append_batch(steps, named, streams is None)
+            first = bulk.first_priorities(contents, priorities, rows)
+            ids = contents.append_batch(steps, named, streams is None)
+            return bulk.prioritize(contents, ids, first)
+
+    def _append_split(self, steps: Step, streams: Array, one_each: bool, errors: Any) -> Ids:
+        """Send a batch through a subclass's `append`."""
+        contents: Steps = self._contents
+        if steps.truncated is False:
+            steps = steps._replace(truncated=np.zeros(len(streams), bool))
+        pairs = list(zip(contents.storage.split(steps), streams.tolist(), strict=True))
+        first = bulk.first_priorities(contents, errors, len(pairs))
+        if one_each:
+            contents.note_batch_of_envs(len(pairs))
+        return bulk.append_each(
+            contents, self._lock, lambda pair: self.append(pair[0], stream=pair[1]), pairs, first
+        )
 
     def append_episode(
-        self, observations: Any, actions: Any, rewards: Any, *, terminated: bool, extras: Any = None
-    ) -> Array:
-        """Store a whole episode: T + 1 observations, and T of the rest. Open episodes stay open.
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        *,
+        terminated: bool,
+        extras: Any = None,
+        priorities: Any = None,
+    ) -> Ids:
+        """Store a whole episode of T steps. Open episodes stay open.
 
         Each argument is a list with one entry a step, or has a leading axis on every field.
-        Unless `terminated`, the last step is truncated.
-        """
-        length, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
-        rewards = list(rewards) if isinstance(rewards, tuple) else rewards
-        last = np.arange(length) == length - 1
-        flags = last & terminated, last & (not terminated)
-        with self._lock:
-            storage, stream = self._storage, self._storage.links.idle_stream()
-            obs, next_obs = (
-                self._entries("obs", observations, length + 1, s) for s in np.s_[:-1, 1:]
-            )
-            actions = self._entries("action", actions, length)
-            extras = extras if extras is None else self._entries("extras", extras, length)
-            steps = Step(obs, actions, rewards, next_obs, *flags, extras)
-            try:
-                if list not in (type(obs), type(actions), type(extras)):
-                    return self.append_batch(steps, np.full(length, stream))
-                columns = [
-                    part if type(part) is list else storage.split(part, name) or [part] * length
-                    for name, part in steps._asdict().items()
-                ]
-                return self.extend(list(map(Step, *columns)), stream)
-            finally:
-                self.end_episode(stream)
 
-    def _entries(self, path: str, value: Any, count: int, part: slice = slice(None)) -> Any:
-        """Check that an argument of `append_episode` has `count` entries, and slice them."""
-        if type(value) is tuple and len(value) == count and not self._storage.is_container(path):
-            got = f"a tuple of {count}, which could be either"
-            raise invalid(path, "one entry a step, or one array a field", got, "Pass a list.")
-        node = Node(path) if isinstance(value, list) else self._storage.structure(value, True, path)
-        leaves = list(map(as_rows, node.field_paths(), node.flatten(value)))
-        for leaf in leaves:
-            if len(leaf) != count:
-                remedy = "Give T + 1 observations, and T of the rest, for T rewards."
-                raise invalid(path, f"{count} entries", str(len(leaf)), remedy)
-        return fast_path.builder(node)(*(leaf[part] for leaf in leaves))
+        Args:
+            observations: T + 1 of them, the final one included.
+            actions: T of them.
+            rewards: T of them.
+            terminated: Whether the last step is terminated. If not, it is truncated.
+            extras: T of them, or None.
+            priorities: `[T]` errors, from which the steps get their first priorities.
+
+        Returns:
+            `[T]` ids.
+        """
+        options = {} if priorities is None else {"priorities": priorities}
+        with self._lock:
+            contents: Steps = self._contents
+            parts = observations, actions, rewards, terminated, extras
+            steps, stream = (
+                steps_of_episode(contents.storage, *parts),
+                contents.stream_for_an_episode(),
+            )
+            try:
+                if isinstance(steps, list):
+                    return self.extend(steps, stream, **options)
+                return self.append_batch(steps, np.full(len(steps.terminated), stream), **options)
+            finally:
+                contents.end_whole_episode(stream)
 
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
         stream = _check_stream(stream)
         with self._lock:
-            self._storage.links.heads[stream : stream + 1] = NO_STEP
+            self._contents.end_episode(stream)
 
-    def _read(self, ids: Array, rng: np.random.Generator | None) -> Any:
-        """`get` passes no `rng`, and so gives the goals that were stored."""
-        if self.view is None and self.hindsight is None:
-            return super()._read(ids, rng)
-        view = self.view or _STEPS
-        window = Window(self._storage, ids, view.length)
-        if self.hindsight and rng:
-            self.hindsight.relabel(window, rng)
-        return view.read(window)
+    def episodes(self) -> Iterator[Batch[Step]]:
+        """Yield each stored episode, by its oldest stored step, as it was appended.
 
-    def _read_rows(self, ids: Array, rng: np.random.Generator | None) -> list[Any]:
-        return self._split(self._read(ids, rng), over_time=False)
+        Steps that are dropped before their episode's turn are left out.
 
-    def _split(self, batch: Any, over_time: bool) -> list[Any]:
-        """Turn what a view gave into rows."""
-        if isinstance(batch, SequenceRow):
-            return list(map(SequenceRow, self._split(batch.steps, over_time=True), batch.mask))
-        storage, columns = self._storage, []
-        for name, value in zip(batch._fields, batch, strict=True):
-            if name in storage.nodes:
-                pairs = zip(storage.paths[name], storage.nodes[name].flatten(value), strict=True)
-                leaves = [v if over_time else storage.fields[path].split(v) for path, v in pairs]
-                rows = zip(*leaves, strict=True) if leaves else itertools.repeat(())
-                value = itertools.starmap(storage.builders[name], rows)
-            columns.append(value)
-        return list(map(type(batch), *columns))
+        Yields:
+            A `Batch` whose data is a `Step` of `[T, ...]` arrays, in order.
+        """
+        with self._lock:
+            episodes = self._contents.linked().episodes()
+        return filter(None, map(self._episode, episodes))
+
+    def _episode(self, ids: Ids) -> Batch[Step] | None:
+        with self._lock:
+            ring, layout = self._contents.storage.ring, self._contents.storage.layout
+            ids = ids[(ids >= ring.first_id) & (ids < ring.next_id)]
+            weights = np.ones(len(ids), np.float32)
+            return Batch(layout.read(ids % ring.capacity), ids, weights) if len(ids) else None
+
+    def stats(self) -> EpisodeStats:
+        """Give the counts of `ReplayBuffer.stats`, and those of episodes, from a pass over them."""
+        with self._lock:
+            stats: EpisodeStats = self._contents.stats()
+            return stats
+
+    def _take_rows_of(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
+        contents: Steps = self._contents
+        theirs: Steps = source._contents
+        if type(self).append is EpisodeBuffer.append:
+            return bulk.prioritize(contents, contents.merge(theirs), priorities)
+        streams = contents.streams_for(theirs)
+
+        def append(pair: tuple[int, Step]) -> int:
+            slot = pair[0] % source.capacity
+            stream = streams.item(theirs.links.streams[slot])
+            id_ = self.append(pair[1], stream=stream)
+            if theirs.links.successor[slot] == slot:
+                self.end_episode(stream)
+            return id_
+
+        pairs = zip(source.stored_ids(), source, strict=True)
+        return bulk.append_each(contents, self._lock, append, pairs, priorities)
 
     def _settings(self) -> dict[str, Any]:
-        frames, hindsight = self.frames, self.hindsight
-        stacks = frames and [frames.stack, frames.axis, frames.path_in("obs"), frames.compress]
+        stacks = [
+            [f.stack, f.axis or 0, f.path_in("obs"), f.compress] for f in each_of(self.frames)
+        ]
         return super()._settings() | {
             "kind": "EpisodeBuffer",
-            "frames": stacks,
-            "hindsight": hindsight and [hindsight.strategy, hindsight.ratio],
+            "frames": sorted(stacks),
+            "hindsight": self.hindsight and [self.hindsight.strategy, self.hindsight.ratio],
+            "trust_flags": self.trust_flags,
         }
 
+    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+        if (settings := state["settings"])["kind"] != "EpisodeBuffer":
+            return state
+        # Format 1 had one `Frames` at most, and its users may now want `trust_flags`.
+        frames = [settings["frames"]] if settings["frames"] else []
+        settings = settings | {"frames": frames, "trust_flags": self.trust_flags}
+        return state | {"settings": settings, "view": saved_views.upgraded(state["view"])}
+
     def _small_state(self) -> dict[str, Any]:
-        view: Any = self.view
-        current = view and [type(view), *attrs.astuple(view)]
-        return super()._small_state() | {"view": {"first": self._first_view, "current": current}}
+        views = {"first": self._first_view, "last": saved_views.describe_view(self.view)}
+        return super()._small_state() | {"view": views}
 
-    def _become(self, storage: Any, small_state: Mapping[str, Any]) -> None:
-        """A view that the saved buffer was built with gives way to the one it had come to."""
-        super()._become(storage, small_state)
-        first, current = small_state["view"]["first"], small_state["view"]["current"]
-        if self._small_state()["view"]["current"] != current:
-            if repr(self.view) != first or (current and not issubclass(current[0], View)):
-                remedy = "Build the buffer with that view, and assign another after `restore`."
-                raise invalid("view", f"{first}, as in the checkpoint", repr(self.view), remedy)
-            self.view = current and current[0](*current[1:])
-        self._first_view = first
+    def _take_small_state(self, state: Mapping[str, Any]) -> None:
+        first, last = state["view"]["first"], state["view"]["last"]
+        self.view, self._first_view = saved_views.restored_view(self.view, first, last), first
+        super()._take_small_state(state)
 
-    def _empty_storage(self, memory: Memory) -> StepStorage:
-        return StepStorage(self.capacity, self.spec, memory, self.frames, bool(self.hindsight))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(first := state.get("_first_view"), str):  # As format 1 kept it.
+            state = state | {"_first_view": saved_views.from_repr(first)}
+        super().__setstate__(state)
 
 
 def _check_stream(stream: Any) -> int:
     return check_count("stream", stream, 0, MAX_STREAMS - 1)
+
+
+def _check_streams(streams: Any, rows: int) -> Array:
+    if not (array := as_array("streams", streams)).ndim:
+        return np.full(rows, check_count("streams", streams, 0, MAX_STREAMS - 1), np.int32)
+    array = check_shape("streams", as_integers("streams", array), (rows,))
+    low, high = extremes(array) if rows else (0, 0)
+    if low < 0 or high >= MAX_STREAMS:
+        require("streams", array, (array >= 0) & (array < MAX_STREAMS), f"0 to {MAX_STREAMS - 1}")
+    return array
+
+
+@functools.lru_cache(4)
+def _one_each(rows: int) -> Array:
+    if rows > MAX_STREAMS:
+        raise invalid("steps", f"at most {MAX_STREAMS} streams", str(rows), "Pass `streams`.")
+    return np.arange(rows, dtype=np.int32)

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left
-from operator import attrgetter, getitem
+from bisect import bisect_left, bisect_right
+from operator import getitem, is_, itemgetter
 from typing import Any
 
-import attrs
 import numpy as np
 
 from rlparts.episodes.links import Links
 from rlparts.validation import Array
-
-
-@attrs.define(eq=False)
-class _Episode:
-    ids: array[int] = attrs.Factory(lambda: array("q"))
-    length: int = 0  # With the evicted steps, whose ids may have been cut from the front.
 
 
 class EpisodeIndex:
@@ -25,47 +18,53 @@ class EpisodeIndex:
 
     def __init__(self, links: Links) -> None:
         self._links = links
-        self._episodes: Array = np.zeros(0)
-        self._positions: Array = np.zeros(0)
-        self._next_id = 0
-        self._open: list[tuple[int, _Episode]] = []
+        # By slot, an `array` of its episode's ids. Dropped ones may have been cut from the front.
+        self._episodes = np.empty(links.ring.capacity, object)
+        self._seen = 0
 
     def pick(self, slots: Array, strategy: str, uniforms: Array) -> Array:
         """The id of a stored step in the episode of each slot, chosen by a number in [0, 1)."""
-        self._catch_up()
-        episodes, first_id = self._episodes.take(slots).tolist(), self._links.ring.first_id
-        ids = list(map(attrgetter("ids"), episodes))
+        episodes, ring, places = (
+            self._episodes.take(slots).tolist(),
+            self._links.ring,
+            self._links.places,
+        )
         choices: Any = 1  # How many of each episode's last steps there are to choose from.
         if strategy == "future":
-            lengths = np.fromiter(map(attrgetter("length"), episodes), np.int64, len(ids))
-            choices = lengths - self._positions.take(slots)
+            lasts = np.fromiter(map(itemgetter(-1), episodes), np.int64, len(slots))
+            choices = places.take(lasts % ring.capacity) - places.take(slots) + 1
         elif strategy == "episode":
-            choices = [len(i) - (i[0] < first_id and bisect_left(i, first_id)) for i in ids]
+            oldest = ring.first_id
+            choices = [len(i) - (i[0] < oldest and bisect_left(i, oldest)) for i in episodes]
         from_the_end = (-1 - (uniforms * choices).astype(np.int64)).tolist()
-        return np.fromiter(map(getitem, ids, from_the_end), np.int64, len(ids))
+        return np.fromiter(map(getitem, episodes, from_the_end), np.int64, len(slots))
 
-    def _catch_up(self) -> None:
-        ring, gaps = self._links.ring, self._links.gaps
-        if self._next_id == ring.next_id:
-            return
-        capacity, first_id = ring.capacity, ring.first_id
-        if not len(self._episodes):
-            layouts = ((capacity,), object), ((capacity,), np.int64)
-            self._episodes, self._positions = self._links.memory.zeros(*layouts)
-        # The episode of each step whose predecessor has been seen.
-        awaited = {i + gaps.item(i % capacity): e for i, e in self._open if i >= first_id}
-        for id_ in range(max(self._next_id, first_id), ring.next_id):
-            episode, slot = awaited.pop(id_, None) or _Episode(), id_ % capacity
-            self._episodes[slot] = episode
-            self._positions[slot] = episode.length
-            episode.length += 1
-            episode.ids.append(id_)
-            if gap := gaps.item(slot):
-                awaited[id_ + gap] = episode
-        heads = self._links.heads
-        self._open = [(i, self._episodes[i % capacity]) for i in heads[heads >= first_id].tolist()]
-        for _, episode in self._open:  # An episode that never ends must not grow for ever.
-            half = len(episode.ids) // 2
-            if episode.ids[half] < first_id:
-                del episode.ids[:half]
-        self._next_id = ring.next_id
+    def in_one_episode(self, slots: Array, others: Array) -> Array:
+        """Whether each step is in the episode of the other."""
+        pairs = self._episodes.take(slots), self._episodes.take(others)
+        return np.fromiter(map(is_, *pairs), bool, len(slots))
+
+    def catch_up(self) -> None:
+        """Take in the steps that were linked since the last call."""
+        links, ring, episodes = self._links, self._links.ring, self._episodes
+        for id_ in range(max(self._seen, ring.first_id), ring.next_id):
+            before = links.previous.item(slot := id_ % ring.capacity)
+            older = 0 < (slot - before) % ring.capacity <= id_ - ring.first_id
+            if not older or links.successor.item(before) != slot:
+                episodes[slot] = array("q", [id_])
+                continue
+            episodes[slot] = ids = episodes[before]
+            ids.append(id_)
+            if ids[len(ids) // 2] < ring.first_id:  # One that never ends must not grow for ever.
+                del ids[: len(ids) // 2]
+        self._seen = ring.next_id
+
+    def split(self, cuts: Array) -> None:
+        """Make what follows each of these ids an episode of its own."""
+        capacity = self._links.ring.capacity
+        for cut in sorted(cuts[cuts < self._seen].tolist(), reverse=True):
+            ids = self._episodes[cut % capacity]
+            tail = ids[(at := bisect_right(ids, cut)) :]
+            del ids[at:]
+            for id_ in tail:
+                self._episodes[id_ % capacity] = tail

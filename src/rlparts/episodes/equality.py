@@ -13,17 +13,32 @@ from rlparts.replay.fields import is_numeric
 from rlparts.validation import Array, ValidationError, as_array
 
 
-def same_rows(a: Array, b: Array) -> Any:
-    """Which rows are equal, or True if all are. Numbers go by their bits, so NaN equals NaN."""
+def same_rows(a: Array, b: Array, allow_rounding: bool = True) -> Array:
+    """Which of `[N, ...]` rows are equal. Numbers go by their bits, so NaN equals NaN.
+
+    With `allow_rounding`, a row also equals itself rounded to a narrower float type.
+    """
     if a.dtype.hasobject:
         return np.fromiter(map(_same_object, a, b), bool)
+    same = _same_bits(a, b)
+    if allow_rounding and a.dtype.kind == b.dtype.kind == "f" and not same.all():
+        narrow = min(a.dtype, b.dtype, np.dtype(np.float32), key=lambda dtype: dtype.itemsize)
+        if narrow.itemsize < max(a.itemsize, b.itemsize):
+            a, b = a[differ := ~same], b[differ]
+            with np.errstate(all="ignore"):
+                same[differ] = _same_bits(a, b.astype(narrow)) | _same_bits(a.astype(narrow), b)
+    return same
+
+
+def _same_bits(a: Array, b: Array) -> Array:
     if a.dtype != b.dtype:
         zero = np.zeros(1, np.promote_types(a.dtype, b.dtype))
         a, b = a + zero, b + zero  # Also turns -0.0, which an integer field stores as 0, into 0.
-    if a.tobytes().startswith(b.data):
-        return True
+    if a.tobytes() == b.tobytes():
+        return np.ones(len(a), bool)
     row = f"V{a.nbytes // len(a)}"
-    return a.reshape(-1).view(row) == b.reshape(-1).view(row)
+    same: Array = a.reshape(-1).view(row) == b.reshape(-1).view(row)
+    return same
 
 
 def _same_object(a: Any, b: Any) -> bool:
@@ -43,7 +58,7 @@ def _same_value(a: Any, b: Any, under_way: dict[tuple[int, int], Any]) -> bool:
     if is_numeric(a) and is_numeric(b):
         with contextlib.suppress(ValidationError):
             x, y = as_array("obs", a), as_array("obs", b)
-            return x.shape == y.shape and bool(same_rows(x.ravel()[None], y.ravel()[None]))
+            return x.shape == y.shape and bool(same_rows(x.ravel()[None], y.ravel()[None])[0])
     if container_kind(a) and container_kind(b) and set(keys := keys_of(a)) == set(keys_of(b)):
         pairs = zip(values_of(a, keys), values_of(b, keys), strict=True)
         return all(_same_value(*pair, under_way) for pair in pairs)

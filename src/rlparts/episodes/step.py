@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlparts.replay.columns import Column
 from rlparts.replay.fields import Field
-from rlparts.replay.spec import Spec
+from rlparts.replay.spec import Spec, describe_entry
 from rlparts.validation import describe, invalid
 
 FLAGS = ("terminated", "truncated")
@@ -16,7 +17,17 @@ ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
 
 
 class Step(NamedTuple):
-    """One call of `env.step`. Observations, actions and `extras` can be nested freely."""
+    """One call of `env.step`. Observations, actions and `extras` can be nested freely.
+
+    Attributes:
+        obs: What the agent saw.
+        action: What it did.
+        reward: A number, or an array of them.
+        next_obs: What it saw next. At an episode's end, that is the final observation.
+        terminated: Whether the episode ended for good, so that nothing is bootstrapped.
+        truncated: Whether it was cut short, as by a time limit.
+        extras: Anything else, such as a search policy. Give it in every step or in none.
+    """
 
     obs: Any
     action: Any
@@ -28,6 +39,7 @@ class Step(NamedTuple):
 
 
 def check_step(name: str, value: Any) -> Step:
+    """Accept a `Step`, or an instance of a subclass as a plain one."""
     if not isinstance(value, Step):
         raise invalid(name, "a Step", describe(value))
     return value if type(value) is Step else Step(*value)
@@ -40,10 +52,14 @@ def in_observation(path: str) -> bool:
 def step_spec(spec: Spec) -> Spec:
     """Pin the flags, and pin both observations alike: rounding only one would end every episode."""
     pins: Spec = dict.fromkeys(FLAGS, np.dtype(bool)) | spec
+    for path in ("", *FLAGS):
+        if isinstance(spec.get(path), Column):
+            raise invalid("spec", "a dtype for the flags", f"a column at {path!r}")
     for path in filter(in_observation, spec):
         twin = f"next_{path}" if path.startswith("obs") else path.removeprefix("next_")
-        if pins.setdefault(twin, spec[path]) != spec[path]:
-            raise invalid("spec", f"one dtype for {path} and {twin}", f"{spec[path]}, {spec[twin]}")
+        if describe_entry(pins.setdefault(twin, spec[path])) != describe_entry(spec[path]):
+            expected = f"one dtype or column for {path} and {twin}"
+            raise invalid("spec", expected, f"{spec[path]}, {spec[twin]}")
     return pins
 
 

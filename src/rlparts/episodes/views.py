@@ -1,22 +1,40 @@
-"""Views say what a row of a batch holds: a step, an n-step return, or a sequence."""
+"""Views say what a row of a batch holds: a step, an n-step return, a sequence, or your own."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from rlparts.episodes.step import Step
-from rlparts.episodes.window import ALL, FIRST, LAST, Window
-from rlparts.validation import Array, check_count, check_number, checked
+from rlparts.episodes.window import Window
+from rlparts.nest import join
+from rlparts.subclassing import settings_of
+from rlparts.validation import (
+    Array,
+    check_count,
+    check_flag,
+    check_instance,
+    check_number,
+    checked,
+    invalid,
+)
 
 MAX_LENGTH = 2**16
 
 
 class NStepRow(NamedTuple):
-    """The target is `reward + discount * V(next_obs)`. `extras` are those of the first step."""
+    """What `NStep` gives. The target is `reward + discount * V(next_obs)`.
+
+    Attributes:
+        obs, action, extras: Those of the drawn step.
+        reward: float32, the discounted sum over the k steps that there are.
+        next_obs: The observation after those k steps.
+        discount: float32, `gamma ** k`, or 0 if the episode terminated.
+    """
 
     obs: Any
     action: Any
@@ -27,66 +45,151 @@ class NStepRow(NamedTuple):
 
 
 class SequenceRow(NamedTuple):
-    """`steps` has a time axis, and is zero where `mask` is false."""
+    """What `Sequences` gives.
+
+    Attributes:
+        steps: A `Step` of `[B, T, ...]` arrays, which are zero where `mask` is false.
+        mask: `[B, T]`, true for the steps that are really there.
+    """
 
     steps: Step
     mask: Any
 
 
 class View:
-    """Reads windows of `length` steps. This base gives the drawn step itself."""
+    """Says what a row of an `EpisodeBuffer`'s batch holds. Set `length`, and override `read`.
 
-    __slots__ = ()
+    This base gives the drawn step itself. The attributes can be set on the class or the instance.
 
-    @property
-    def length(self) -> int:
-        return 1
+    Attributes:
+        length: The most steps in a window from the drawn one on. None reaches the episode's end.
+        before: How many earlier steps come first. T is `before + length`.
+        pad: If false, only steps with all `length` steps stored are drawn.
+        stride: Only steps whose place in their episode is a multiple of this are drawn.
+        across_episodes: Whether a window follows its stream through resets.
+        step_ids: Whether `Batch.ids` is `[B, T]`, with -1 at padding.
+    """
+
+    length: int | None = 1
+    before: int = 0
+    pad: bool = True
+    stride: int = 1
+    across_episodes: bool = False
+    step_ids: bool = False
 
     def read(self, window: Window) -> Any:
-        return Step(*[window.read(name, FIRST) for name in Step._fields])
+        """Make `Batch.data` from B windows.
+
+        Returns:
+            Any nest of `[B, ...]` arrays. `sample` cuts it into rows along that first axis.
+        """
+        return window.first()
+
+    def settings(self) -> dict[str, Any]:
+        """Give the constructor's arguments, as plain data, by which a checkpoint knows this view.
+
+        By default, those are the attributes that are named as the constructor's parameters.
+        """
+        return settings_of(self)
+
+
+def check_view(view: View) -> View:
+    """Accept a view whose attributes make sense."""
+    check_instance("view", view, View)
+    if view.length is None:
+        if not view.pad or view.across_episodes:
+            raise invalid("view.length", "a number, with pad=False or across_episodes", "None")
+    else:
+        check_instance("view.length", view.length, int)
+        check_count("view.length", view.length, 1, MAX_LENGTH)
+    check_count("view.before", check_instance("view.before", view.before, int), 0, MAX_LENGTH)
+    check_count("view.stride", check_instance("view.stride", view.stride, int))
+    return view
 
 
 @attrs.frozen
 class NStep(View):
-    """Sums the discounted rewards of up to `n` steps, stopping where the episode does."""
+    """Sums the rewards of up to `n` steps, and stops where the episode does. Gives `NStepRow`s.
+
+    With k steps there, `reward = sum(gamma ** t * r[t] for t in range(k))`, and `discount` is
+    `gamma ** k`, or 0 if the last of them terminated.
+
+    Args:
+        n: From 1 to 65,536.
+        gamma: In [0, 1].
+    """
 
     n: int = attrs.field(**checked(check_count, "n", 1, MAX_LENGTH))
     gamma: float = attrs.field(**checked(check_number, "gamma", 0, 1))
 
     @property
-    def length(self) -> int:
+    def length(self) -> int:  # type: ignore[override]
+        """The same as `n`."""
         return self.n
 
     def read(self, window: Window) -> Any:
-        reward, discount = self.reduce(window.over_time("reward"), window.mask())
-        discount[window.read("terminated", LAST).nonzero()] = 0
-        obs, next_obs = window.read("obs", FIRST), window.read("next_obs", LAST)
-        action, extras = window.read("action", FIRST), window.read("extras", FIRST)
-        return NStepRow(obs, action, reward, next_obs, discount, extras)
-
-    def reduce(self, rewards: Array, mask: Array) -> tuple[Array, Array]:
-        """Give the discounted sum of the k real `[T, B, ...]` rewards, and `gamma ** k`."""
+        """Give an `NStepRow` of `[B, ...]` arrays."""
         powers, discounts = _powers(self.gamma, self.n)
-        rewards[~mask] = 0
-        total = powers.dot(rewards.reshape(self.n, -1)).reshape(rewards.shape[1:])
-        return total.astype(np.float32), discounts.take(np.add.reduce(mask, 0))
+        rewards = window.over_time("reward")
+        reward = rewards.dot(powers) if rewards.ndim == 2 else np.tensordot(powers, rewards, (0, 1))
+        discount = discounts.take(window.lengths)
+        discount[window.last("terminated").nonzero()] = 0
+        obs, next_obs = window.first("obs"), window.last("next_obs")
+        action, extras = window.first("action"), window.first("extras")
+        return NStepRow(obs, action, reward.astype(np.float32), next_obs, discount, extras)
 
 
-@attrs.frozen
+def _to_paths(paths: str | Iterable[Any]) -> tuple[str, ...]:
+    paths = [paths] if isinstance(paths, str) else check_instance("paths", paths, Iterable)
+    return tuple(sorted({join("", path) for path in paths}))
+
+
+def _to_stride(stride: float) -> int:
+    return min(check_count("stride", stride, 1, 10**100), 2**62)  # Any huge one means the same.
+
+
+@attrs.frozen(slots=False)
 class Sequences(View):
-    """Gives up to `length` consecutive steps of one episode, from the drawn one on."""
+    """Gives consecutive steps, from the drawn one on. A row is a `SequenceRow(steps, mask)`.
+
+    Args:
+        length: The most steps from the drawn one on, from 1 to 65,536.
+        before: So many earlier steps come first. The drawn step is at time `before`, and T is
+            `before + length`.
+        pad: If false, only steps with all `length` steps stored are drawn.
+        stride: Only steps whose place in their episode is a multiple of this are drawn. A huge
+            one draws the starts of episodes.
+        across_episodes: Whether the window follows its stream through resets. An end that had no
+            flag then reads as `truncated`.
+        step_ids: Whether `Batch.ids` is `[B, T]`, with -1 where the mask is false.
+        first_only: Paths that are read at the drawn step alone, as `[B, ...]`.
+        omit: Paths that are not read, and are None.
+    """
 
     length: int = attrs.field(**checked(check_count, "length", 1, MAX_LENGTH))
+    before: int = attrs.field(
+        default=0, kw_only=True, **checked(check_count, "before", 0, MAX_LENGTH)
+    )
+    pad: bool = attrs.field(default=True, kw_only=True, **checked(check_flag, "pad"))
+    stride: int = attrs.field(default=1, kw_only=True, converter=_to_stride)
+    across_episodes: bool = attrs.field(
+        default=False, kw_only=True, **checked(check_flag, "across_episodes")
+    )
+    step_ids: bool = attrs.field(default=False, kw_only=True, **checked(check_flag, "step_ids"))
+    first_only: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_to_paths)
+    omit: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_to_paths)
+
+    def __attrs_post_init__(self) -> None:
+        if both := set(self.first_only) & set(self.omit):
+            raise invalid("first_only and omit", "different paths", f"{min(both)!r} in both")
 
     def read(self, window: Window) -> Any:
-        steps = Step(*[window.read(name, ALL) for name in Step._fields])
-        mask = window.mask().T.copy()
-        (padding,) = (~mask).ravel().nonzero()
-        if len(padding):
-            for leaf in window.storage.many.unpack(steps):
-                rows = leaf.reshape(mask.size, *leaf.shape[2:])
-                rows[padding] = None if leaf.dtype.hasobject else 0
-        return SequenceRow(steps, mask)
+        """Give a `SequenceRow` of `[B, T, ...]` arrays."""
+        steps = window.over_time(first_only=self.first_only, omit=self.omit)
+        return SequenceRow(steps, window.mask.copy())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Sequences(1)) | state)  # Format 1 has only `length`.
 
 
 @functools.lru_cache(16)

@@ -1,342 +1,429 @@
-"""`ReplayBuffer`: the public face of storage, samplers and checkpoints."""
+"""`ReplayBuffer`: the public calls, and the lock around them."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import operator
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, overload
 
 import attrs
 import numpy as np
+from numpy.typing import NDArray
 
-from rlparts.replay import checkpoint
-from rlparts.replay.memory import Memory, check_scratch_dir
+from rlparts.nest import name_of
+from rlparts.randomness import to_generator
+from rlparts.replay import bulk, drawing, forking, merging
+from rlparts.replay.batch import Batch, Ids, T
+from rlparts.replay.contents import Contents, Transitions
+from rlparts.replay.drawing import OnSample
+from rlparts.replay.fields import Misfit
+from rlparts.replay.memory import Memory, to_scratch_dir
+from rlparts.replay.persistent import Persistent
 from rlparts.replay.priorities import Priorities
-from rlparts.replay.samplers import (
-    BUILT_IN_DRAWS,
-    Prioritized,
-    Sampler,
-    Uniform,
-    check_draw,
-    generator_for,
-)
-from rlparts.replay.spec import Spec, check_spec
-from rlparts.replay.storage import Storage
-from rlparts.subclassing import Subclassable
-from rlparts.validation import (
-    Array,
-    as_generator,
-    check_count,
-    check_flag,
-    check_instance,
-    checked,
-    describe,
-    invalid,
-    require,
-)
+from rlparts.replay.ring import Ring
+from rlparts.replay.samplers import IntegerSeed, Sampler, Uniform
+from rlparts.replay.spec import Spec, to_spec
+from rlparts.replay.stats import Description, FieldRow, Stats
+from rlparts.replay.storage import Storage, count_in
+from rlparts.validation import Array, check_count, check_flag, check_instance, invalid
 
-T = TypeVar("T")
-Seed: TypeAlias = "int | np.random.Generator | None"
+__all__ = ["Batch", "ReplayBuffer"]
 
-_ITERATION_BYTES = 2**18
-_FROZEN = attrs.setters.frozen
+CallSeed: TypeAlias = int | np.integer[Any] | np.random.Generator | None
+
+_FIXED = attrs.setters.frozen
 
 
-class Batch(NamedTuple):
-    """`data` is a transition with one `[B, ...]` array a field; `ids` and `weights` are `[B]`."""
-
-    data: Any
-    ids: Array
-    weights: Array
+def _to_capacity(capacity: float) -> int:
+    return check_count("capacity", capacity)
 
 
-@functools.lru_cache(4)
-def _ones(size: int) -> Array:
-    """Copying these is quicker than `np.ones`."""
-    return np.ones(size, np.float32)
-
-
-def _check_sampler(sampler: Sampler | None) -> Sampler:
+def _to_sampler(sampler: Sampler | None) -> Sampler:
     return Uniform() if sampler is None else check_instance("sampler", sampler, Sampler)
 
 
+def _to_on_sample(function: OnSample | None) -> OnSample | None:
+    return None if function is None else check_instance("on_sample", function, Callable)
+
+
 @attrs.define(slots=False, eq=False, repr=False)
-class ReplayBuffer(Subclassable):
+class ReplayBuffer(Persistent, Generic[T]):
     """Holds the newest `capacity` transitions, unchanged, and draws batches of them.
 
-    Index 0 is the oldest transition. Ids count arrivals, and are never reused. `spec` pins dtypes
-    by path. With `scratch_dir`, the columns live in temporary files there.
+    A transition is any nest of dicts, lists, tuples, dataclasses and attrs instances, with numbers,
+    arrays or objects for leaves. The first one sets the structure and the shapes. Index 0 is the
+    oldest stored transition. Ids count arrivals from 0, and are never reused.
+
+    Inputs are copied, outputs are the caller's own, a call that raises changes nothing, and threads
+    can share a buffer. `ReplayBuffer[T]` tells a type checker the transitions' type.
+
+    Args:
+        capacity: How many transitions it holds.
+        seed: An integer, `SeedSequence` or `Generator` for `rng`. Assigning it reseeds.
+        sampler: Chooses the rows of a batch. The default is `Uniform()`.
+        spec: A dtype or a `Column` for some paths, such as `{"obs.pixels": np.uint8}`.
+        scratch_dir: A directory in which to keep the rows, in temporary files, instead of RAM.
+        on_sample: `on_sample(data, rng) -> data`, which each drawn batch goes through.
     """
 
-    capacity: int = attrs.field(**checked(check_count, "capacity", fixed=True))
+    capacity: int = attrs.field(converter=_to_capacity, on_setattr=_FIXED)
     rng: np.random.Generator = attrs.field(
-        default=None, alias="seed", kw_only=True, repr=False, **checked(as_generator, "seed")
+        default=None, alias="seed", converter=to_generator, kw_only=True, repr=False
     )
     sampler: Sampler = attrs.field(
-        default=None, converter=_check_sampler, kw_only=True, on_setattr=_FROZEN
+        default=None, converter=_to_sampler, kw_only=True, on_setattr=_FIXED
     )
-    spec: Spec = attrs.field(default=None, converter=check_spec, kw_only=True, on_setattr=_FROZEN)
+    spec: Spec = attrs.field(default=None, converter=to_spec, kw_only=True, on_setattr=_FIXED)
     scratch_dir: str | None = attrs.field(
-        default=None, converter=check_scratch_dir, kw_only=True, on_setattr=_FROZEN
+        default=None, converter=to_scratch_dir, kw_only=True, on_setattr=_FIXED
     )
-    _lock: threading.RLock = attrs.field(init=False, repr=False, factory=threading.RLock)
+    _on_sample: OnSample | None = attrs.field(
+        default=None, converter=_to_on_sample, kw_only=True, repr=False
+    )
+    _lock: Any = attrs.field(init=False, repr=False, eq=False)
+    _contents: Any = attrs.field(init=False, repr=False, eq=False)
 
-    def __attrs_post_init__(self) -> None:
-        self._storage = self._new_storage()
+    def _assemble(self) -> None:
+        super()._assemble()
+        self._lock, self._contents = forking.new_lock(self), self._new_contents()
 
-    @functools.cached_property
-    def _storage(self) -> Storage:
-        """For a subclass whose own `__attrs_post_init__` does not call ours."""
-        return self._new_storage()
+    def _new_contents(self) -> Contents:
+        storage = Storage(Ring(self.capacity), self.spec, Memory(self.scratch_dir))
+        return Transitions(storage, self.sampler.prioritization)
 
     # Writing
 
-    def append(self, transition: Any) -> int:
-        """Store a copy of `transition`, and give its id."""
-        self._lock.acquire()  # A `with` block would take a tenth of this call's time.
-        try:
-            return self._storage.one.append(transition)  # type: ignore[no-any-return]
-        finally:
-            self._lock.release()
+    def append(self, transition: T) -> int:
+        """Store a copy of one transition.
 
-    def extend(self, transitions: Iterable[Any]) -> Array:
-        """Store all of `transitions` or, on an error, none. Gives their ids."""
-        if type(self).append is not ReplayBuffer.append:
-            return self._append_each((item, {}) for item in self._iterate(transitions))
-        stacked = self._storage.stack(self._iterate(transitions))
+        Returns:
+            Its id.
+
+        Raises:
+            ValidationError: For another structure or shape than before, a value that its field
+                cannot hold, or a capacity that cannot be allocated.
+        """
         with self._lock:
-            return self._storage.write_batch(self._storage.check_stacked(*stacked))
+            storage: Storage = self._contents.storage
+            try:
+                return storage.layout.append(transition, None)
+            except Misfit:
+                pass
+            return storage.append_slowly(transition)
 
-    def append_batch(self, columns: Any) -> Array:
-        """Store a transition whose every field has a leading axis, as rows. Gives their ids."""
+    def extend(self, transitions: Iterable[T], *, priorities: Any = None) -> Ids:
+        """Store all of `transitions` or, on an error, none.
+
+        Args:
+            transitions: Any iterable. Another buffer is merged, with its priorities if both have
+                them.
+            priorities: `[N]` errors, from which the rows get their first priorities.
+
+        Returns:
+            `[N]` ids.
+
+        Raises:
+            ValidationError: As `append`, naming the row.
+        """
+        if isinstance(transitions, ReplayBuffer):
+            return self._merge(transitions, priorities)
         if type(self).append is not ReplayBuffer.append:
-            return self._append_each((item, {}) for item in self._storage.split(columns))
-        self._lock.acquire()
-        try:
-            return self._storage.many.append(columns)  # type: ignore[no-any-return]
-        finally:
-            self._lock.release()
+            rows, first = bulk.counted(self._contents, bulk.check_many(transitions), priorities)
+            return bulk.append_each(self._contents, self._lock, self.append, rows, first)
+        stacked = self._contents.storage.stack(bulk.check_many(transitions))
+        with self._lock, self._contents.storage.trying():
+            contents: Transitions = self._contents
+            first = bulk.first_priorities(contents, priorities, stacked.rows)
+            ids = contents.write(contents.storage.fit_stacked(stacked))
+            return bulk.prioritize(contents, ids, first)
+
+    def append_batch(self, columns: T, *, priorities: Any = None) -> Ids:
+        """Store B transitions that come as one, with a leading axis on every field.
+
+        Args:
+            columns: Each field is a `[B, ...]` array, or a list with one entry a row.
+            priorities: `[B]` errors, from which the rows get their first priorities.
+
+        Returns:
+            `[B]` ids.
+
+        Raises:
+            ValidationError: As `append`, and for leading axes that differ.
+        """
+        if type(self).append is not ReplayBuffer.append:
+            return ReplayBuffer.extend(
+                self, self._contents.storage.split(columns), priorities=priorities
+            )
+        with self._lock:
+            contents: Transitions = self._contents
+            if priorities is None:
+                return contents.append_batch(columns)
+            with contents.storage.trying():
+                leaves = contents.storage.fit_batch(columns)
+                first = bulk.first_priorities(contents, priorities, count_in(leaves))
+                return bulk.prioritize(contents, contents.write(leaves), first)
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
-        """Overwrite the fields that `values` names, in rows still stored. Gives how many were."""
+        """Overwrite some fields of the rows that are still stored. Of repeated ids the last wins.
+
+        Args:
+            ids: `[B]`, or `[B, T]` in which -1 is skipped.
+            values: `[B, ...]` or `[B, T, ...]` arrays by path, such as `{"extras.value": v}`.
+
+        Returns:
+            How many of the ids were still stored.
+
+        Raises:
+            ValidationError: For an id that was never issued, an unknown path, or a value that
+                `append` would refuse.
+        """
         with self._lock:
-            ids, stored = self._storage.ring.check_ids(ids)
-            self._storage.update(ids, stored, values)
-            return len(ids) if stored is None else int(stored.sum())
+            selection = self._contents.storage.ring.select(ids)
+            self._contents.update(selection, values)
+            stored = selection.stored
+            return len(selection.ids) if stored is None else int(np.count_nonzero(stored))
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
-        """Set priorities to `|error| + epsilon`, in rows still stored. Gives how many were."""
+        """Set priorities to `|error| + epsilon`, in the rows that are still stored.
+
+        Args:
+            ids: `[B]`, or `[B, T]` in which -1 is skipped.
+            errors: In the shape of `ids`, with or without a last axis of 1. Tensors are fine.
+
+        Returns:
+            How many of the ids were still stored.
+
+        Raises:
+            ValidationError: For NaN or infinity, or if the sampler is not `Prioritized`.
+        """
         with self._lock:
-            if self._storage.priorities is None:
-                raise invalid("sampler", "a Prioritized one", repr(self.sampler))
-            return self._storage.priorities.update(ids, errors)
+            priorities = bulk.priorities_of(self._contents)
+            return priorities.update(self._contents.storage.ring.select(ids), errors)
 
     def clear(self) -> None:
         """Drop every row. Ids go on from where they were."""
         with self._lock:
-            self._storage.clear()
+            self._contents.clear()
 
-    @staticmethod
-    def _iterate(transitions: Iterable[Any]) -> Iterable[Any]:
-        if isinstance(transitions, Mapping | str | bytes) or hasattr(transitions, "_fields"):
-            remedy = "Use `append` for one transition, and `append_batch` for columns."
-            raise invalid("transitions", "many transitions", describe(transitions), remedy)
-        return check_instance("transitions", transitions, Iterable)
+    def _merge(self, source: ReplayBuffer[Any], errors: Any) -> Ids:
+        source = copy.copy(source) if source is self else source
+        one, other = sorted((self, source), key=id)  # One order, so that two merges cannot jam.
+        with one._lock, other._lock:
+            first = merging.priorities_for(self._contents, source._contents, errors)
+            return self._take_rows_of(source, first)
 
-    def _append_each(self, rows: Iterable[tuple[Any, dict[str, Any]]]) -> Array:
-        """Send `(transition, keywords)` pairs through a subclass's `append`."""
-        ids: list[Any] = []
-        thread, busy = threading.get_ident(), self._storage.appending_threads
-        if thread in busy:
-            remedy = "Call `super().append` once for each transition."
-            raise invalid("append", "an override that ends", "one that calls itself", remedy)
-        for row, keywords in rows:
-            with self._lock:
-                busy.add(thread)
-                try:
-                    ids.append(self.append(row, **keywords))
-                finally:
-                    busy.discard(thread)
-        return np.array([id_ for id_ in ids if id_ is not None], np.int64)
+    def _take_rows_of(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
+        contents: Transitions = self._contents
+        if type(self).append is not ReplayBuffer.append:
+            return bulk.append_each(contents, self._lock, self.append, source, priorities)
+        storage = source._contents.storage
+        ids = merging.merge(contents.storage, storage, lambda data, _: contents.append_batch(data))
+        return bulk.prioritize(contents, ids, priorities)
 
-    # Reading
+    # Drawing
 
-    def sample(self, batch_size: int, seed: Seed = None) -> list[Any]:
-        """Draw a list of transitions, by ascending index."""
-        return self._draw(batch_size, seed, self._read_rows)[0]
+    def sample(self, batch_size: int, seed: CallSeed = None) -> list[T]:
+        """Draw a list of transitions, by ascending index.
 
-    def sample_batch(self, batch_size: int, seed: Seed = None) -> Batch:
-        """Make the same draw as `sample`, with one array a field."""
-        data, ids, weights = self._draw(batch_size, seed, self._read)
-        weights = _ones(len(ids)).copy() if weights is None else weights
-        return tuple.__new__(Batch, (data, ids, weights))
+        Args:
+            batch_size: How many.
+            seed: A `Generator` to use in place of `rng`, or an integer. With an integer, `Uniform`
+                gives the rows at `sorted(RandomState(seed).choice(len(self), batch_size,
+                replace=False))`, at a cost in proportion to the buffer.
 
-    def get(self, ids: Any) -> Any:
-        """Read these rows, as `Batch.data`."""
+        Raises:
+            ValidationError: If there are too few rows to draw, or every priority is 0.
+        """
+        rows: list[T] = self._draw(batch_size, seed, as_list=True).data
+        return rows
+
+    def sample_batch(self, batch_size: int, seed: CallSeed = None) -> Batch[T]:
+        """Draw the rows that `sample` would, as one `[B, ...]` array a field.
+
+        The rows are in random order, so any slice of the batch is a fair sample. With an integer
+        `seed` they are by ascending index.
+
+        Returns:
+            `Batch(data, ids, weights)`.
+
+        Raises:
+            ValidationError: As `sample`.
+        """
+        return self._draw(batch_size, seed, as_list=False)
+
+    def epoch(
+        self, batch_size: int, *, drop_last: bool = False, seed: CallSeed = None
+    ) -> Iterator[Batch[T]]:
+        """Go once through the rows that can be drawn now, shuffled, with weights of 1.
+
+        Rows that are dropped before their turn are skipped. The sampler's `window` holds.
+
+        Args:
+            batch_size: The size of each batch but the last.
+            drop_last: Whether to leave out a last batch that is smaller.
+            seed: An integer or a `Generator` to use in place of `rng`.
+        """
+        size = check_count("batch_size", batch_size)
+        least = size if check_flag("drop_last", drop_last) else 1
         with self._lock:
-            ids, stored = self._storage.ring.check_ids(ids)
-            if stored is not None:
-                require("ids", ids, stored, "ids that are still stored")
-            if self._storage.root is None:
-                raise invalid("ids", "ids that are stored", "a buffer that never held a row")
-            return self._read(ids, None)
+            rng = self._generator(seed)
+            epoch = drawing.Epoch(self._contents, getattr(self.sampler, "window", None), rng)
 
-    def _draw(
-        self, batch_size: int, seed: Seed, read: Callable[[Array, Any], T]
-    ) -> tuple[T, Array, Array | None]:
+        def next_batch() -> Batch[T] | None:
+            with self._lock:
+                if len(ids := epoch.next_ids(self._contents, size)) < least:
+                    return None
+                return drawing.read(self._contents, ids, None, rng, self._hook())
+
+        return (batch for batch in iter(next_batch, None))
+
+    def on_sample(self, data: Any, rng: np.random.Generator) -> Any:
+        """Change a drawn batch, for symmetries, augmentation or normalising. Override it freely.
+
+        `sample`, `sample_batch` and `epoch` go through it, and `get` and indexing do not. This
+        base calls the constructor's `on_sample`, if there is one.
+
+        Args:
+            data: What would be `Batch.data`. It is a copy, so it can be changed in place.
+            rng: The generator of the draw, for any randomness.
+
+        Returns:
+            The new `Batch.data`, with the same B rows.
+        """
+        return self._on_sample(data, rng) if self._on_sample else data
+
+    def _generator(self, seed: CallSeed) -> np.random.Generator:
+        if seed is None:
+            return self.rng
+        return seed if isinstance(seed, np.random.Generator) else IntegerSeed(seed)
+
+    def _draw(self, batch_size: int, seed: CallSeed, as_list: bool) -> Batch[Any]:
         if type(batch_size) is not int or batch_size < 1:
             batch_size = check_count("batch_size", batch_size)
-        before = None
-        self._lock.acquire()
-        try:
-            storage, sampler = self._storage, self.sampler
-            count = storage.ring.count
-            rng = self.rng if seed is None else generator_for(sampler, seed)
-            if not count:
-                raise invalid("batch_size", "at most the rows stored", "an empty buffer")
-            built_in = type(sampler).draw in BUILT_IN_DRAWS
-            # Only users' code can fail after random numbers were drawn.
-            if (storage.relabels or not built_in) and isinstance(rng, np.random.Generator):
-                before = rng.bit_generator.state
-            draw = sampler.draw(count, batch_size, rng, storage.priorities)
-            indices, weights = draw if built_in else check_draw(draw, count, batch_size)
-            ids = storage.ring.ids(indices)
-            return read(ids, rng), ids, weights
-        except BaseException:
-            if before is not None:
-                rng.bit_generator.state = before
-            raise
-        finally:
-            self._lock.release()
-
-    def _read(self, ids: Array, rng: np.random.Generator | None) -> Any:
-        storage = self._storage
-        return storage.read(storage.ring.slots(ids))
-
-    def _read_rows(self, ids: Array, rng: np.random.Generator | None) -> list[Any]:
-        return self._storage.rows(self._storage.ring.slots(ids))
-
-    # As a sequence
-
-    def __len__(self) -> int:
         with self._lock:
-            return self._storage.ring.count
+            rng = self.rng if seed is None else self._generator(seed)
+            return drawing.draw(
+                self._contents, self.sampler, batch_size, rng, self._hook(), as_list
+            )
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def _hook(self) -> OnSample | None:
+        """`on_sample`, unless it would do nothing."""
+        method = self.on_sample
+        unchanged = getattr(method, "__func__", None) is ReplayBuffer.on_sample
+        return self._on_sample if unchanged else method
+
+    # Looking inside
+
+    def get(self, ids: Any) -> T:
+        """Read rows by id, as a `Batch.data`. It does not go through `on_sample`.
+
+        Args:
+            ids: `[B]`.
+
+        Raises:
+            ValidationError: For an id that is not stored.
+        """
         with self._lock:
-            ring = self._storage.ring
-            ids = range(ring.first_id, ring.next_id)
-            if isinstance(index, slice):
-                ids = ids[index]
-                return self._storage.rows(ring.slots(np.arange(ids.start, ids.stop, ids.step)))
-            if not -len(ids) <= operator.index(index) < len(ids):
-                raise IndexError(f"index {index} is out of range for {len(ids)} rows")
-            return self._storage.rows(np.array([ids[index] % ring.capacity]))[0]
+            ids = self._contents.storage.ring.check_stored(ids)
+            if self._contents.storage.layout.root is None:
+                raise invalid("ids", "ids that are stored", "a buffer that never held a row")
+            data: T = self._contents.read(ids, None)[0]
+            return data
 
-    def __iter__(self) -> Iterator[Any]:
-        """Yield the rows that are stored now, less any that are dropped before their turn."""
-        start, stop = 0, self._storage.ring.next_id
-        while True:
-            with self._lock:
-                ring = self._storage.ring
-                step = 1 + min(1024, _ITERATION_BYTES * ring.capacity // (self.nbytes + 1))
-                start = max(start, ring.first_id)
-                ids = np.arange(start, min(start + step, stop, ring.next_id))
-                rows = self._storage.rows(ring.slots(ids))
-            if not rows:
-                return
-            yield from rows
-            start += step
+    def get_priorities(self, ids: Any) -> NDArray[np.float64]:
+        """Give the `[B]` priorities of `[B]` ids, before `alpha` is applied.
+
+        Raises:
+            ValidationError: For an id that is not stored, or if the sampler is not `Prioritized`.
+        """
+        with self._lock:
+            priorities = bulk.priorities_of(self._contents)
+            return priorities.get(self._contents.storage.ring.check_stored(ids))
+
+    def stored_ids(self) -> range:
+        """Give the ids that are stored, from the oldest to the newest."""
+        with self._lock:
+            ring = self._contents.storage.ring
+            return range(ring.first_id, ring.next_id)
+
+    def count_drawable(self) -> int:
+        """Give how many rows a sampler can choose among. Only a view makes that less than `len`."""
+        with self._lock:
+            drawable = self._contents.drawable(audit=False)
+            return len(self) if drawable is None else len(drawable)
+
+    @property
+    def priorities(self) -> Priorities | None:
+        """The priorities, as a sampler sees them. None unless the sampler is `Prioritized`."""
+        with self._lock:
+            self._contents.drawable(audit=False)
+            priorities: Priorities | None = self._contents.priorities
+            return priorities
+
+    def stats(self) -> Stats:
+        """Give the counts of stored, appended and drawn rows, and what follows from them."""
+        with self._lock:
+            stats: Stats = self._contents.stats()
+            return stats
 
     @property
     def nbytes(self) -> int:
-        """The bytes allocated for all `capacity` rows, less those of objects in object fields."""
-        return self._storage.nbytes
+        """The bytes of all `capacity` slots, and of the stored frames and rows of varying size.
+
+        It leaves out the objects in object fields.
+        """
+        with self._lock:
+            return int(self._contents.nbytes)
+
+    def describe(self) -> str:
+        """Give a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
+        return self._description().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._description().as_html()
+
+    def _description(self) -> Description:
+        with self._lock:
+            sizes, rows = self._contents.nbytes_by_path(), []
+            for path, field in self._contents.storage.layout.fields.items():
+                name = name_of(path) if path.isprintable() else repr(path)
+                about = str(field.shape), field.dtype.name, type(field.column).__name__
+                rows.append(FieldRow(name, *about, f"{sizes[path]:,}"))
+            return Description(ReplayBuffer.__repr__(self)[1:-1], rows, self._contents.stats())
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} of {self.capacity} rows, {self.sampler!r}>"
 
-    # Checkpoints
-
-    def save(self, path: checkpoint.Path, *, allow_pickle: bool = False) -> None:
-        """Write one `.npz` file, which replaces the old one only once it is whole."""
+    def __len__(self) -> int:
         with self._lock:
-            state = {
-                "settings": self._settings(),
-                "rng": self.rng.bit_generator.state,
-                **self._small_state(),
-                "storage": self._storage.to_state(),
-            }
-            checkpoint.write(path, state, check_flag("allow_pickle", allow_pickle))
+            count: int = self._contents.storage.ring.count
+            return count
 
-    def restore(self, path: checkpoint.Path, *, allow_pickle: bool = False) -> None:
-        """Become the saved buffer. This one needs its settings, and at least its capacity."""
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> Any:
         with self._lock:
-            with checkpoint.read(path, check_flag("allow_pickle", allow_pickle)) as state:
-                checkpoint.check_settings(state["settings"], self._settings())
-                storage, rng = self._new_storage(), checkpoint.generator(state["rng"])
-                storage.load(state["storage"])
-            before = [(part, Subclassable.__getstate__(part)) for part in (self, self.sampler)]
-            try:
-                self._become(storage, state)
-            except BaseException:
-                for part, attributes in before:
-                    Subclassable.__setstate__(part, attributes)
-                raise
-            # In place if it can be, since the caller may hold the generator too.
-            if type(rng.bit_generator) is type(self.rng.bit_generator):
-                self.rng.bit_generator.state = rng.bit_generator.state
-            else:
-                self.rng = rng
+            storage: Storage = self._contents.storage
+            ids = range(storage.ring.first_id, storage.ring.next_id)
+            if isinstance(index, slice):
+                return storage.layout.rows(storage.ring.slots_of(ids[index]))
+            if not -len(ids) <= operator.index(index) < len(ids):
+                raise IndexError(f"index {index} is out of range for {len(ids)} rows")
+            return storage.layout.rows(np.array([ids[index] % self.capacity]))[0]
 
-    def checkpoint_state(self) -> dict[str, Any]:
-        """Override this and `restore_state` to save a subclass's own state, as plain data."""
-        return {}
-
-    def restore_state(self, state: Mapping[str, Any]) -> None:
-        """Take back what `checkpoint_state` gave. The rows are already in place."""
-        if state and type(self).restore_state is ReplayBuffer.restore_state:
-            remedy = "Restore it into the subclass that saved it."
-            raise invalid("checkpoint", "no state of a subclass", f"{list(state)}", remedy)
-
-    def _small_state(self) -> dict[str, Any]:
-        return {"sampler": self.sampler.checkpoint_state(), "subclass": self.checkpoint_state()}
-
-    def _become(self, storage: Any, small_state: Mapping[str, Any]) -> None:
-        self._storage = storage
-        self.sampler.restore_state(small_state["sampler"])
-        self.restore_state(small_state["subclass"])
-
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "kind": "ReplayBuffer",
-            "capacity": self.capacity,
-            "spec": {path: dtype.name for path, dtype in self.spec.items()},
-            "sampler": {"class": type(self.sampler).__name__, **self.sampler.settings()},
-        }
-
-    def _new_storage(self) -> Storage:
-        storage = self._empty_storage(Memory(self.scratch_dir))
-        if isinstance(self.sampler, Prioritized):
-            alpha, epsilon = self.sampler.alpha, self.sampler.epsilon
-            storage.priorities = Priorities(storage.ring, alpha, epsilon, storage.memory)
-        return storage
-
-    def _empty_storage(self, memory: Memory) -> Storage:
-        return Storage(self.capacity, self.spec, memory)
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._lock:  # The copy is made under the lock, and of the stored rows alone.
-            rows = copy.deepcopy(self._storage.to_state())
-            return super().__getstate__() | {"_lock": None, "_storage": (checkpoint.VERSION, rows)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        version, storage = state["_storage"]
-        checkpoint.check_version(version)
-        check_scratch_dir(state["scratch_dir"])
-        super().__setstate__(state | {"_lock": threading.RLock()})
-        self._storage = self._new_storage()
-        self._storage.load(storage)
+    def __iter__(self) -> Iterator[T]:
+        """Yield the rows that are stored now, less any that are dropped before their turn."""
+        start, stop = 0, self._contents.storage.ring.next_id
+        while True:
+            with self._lock:
+                ring, layout = self._contents.storage.ring, self._contents.storage.layout
+                ids = range(max(start, ring.first_id), min(stop, ring.next_id))
+                ids = ids[: min(1024, layout.rows_per_chunk)]
+                rows = layout.rows(ring.slots_of(ids))
+            if not rows:
+                return
+            yield from rows
+            start = ids.stop

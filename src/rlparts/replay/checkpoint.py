@@ -12,29 +12,35 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import attrs
 import numpy as np
 
-from rlparts.replay.atomic_file import replacing
+from rlparts.replay.atomic_file import replacing, resolve
 from rlparts.replay.encoding import CHUNK_BYTES, Rows, decode, encode
-from rlparts.validation import Array, ValidationError, describe, invalid
+from rlparts.validation import Array, ValidationError, check_count, invalid
 
 FORMAT = "rlparts checkpoint"
-VERSION = 1
+VERSION = 2
+_BEST_DEFLATE = 1032  # No honest member is packed tighter, and `savez_compressed` may be used.
 
 Path = str | os.PathLike[str]
 
 
-def write(path: Path, state: dict[str, Any], allow_pickle: bool) -> None:
-    with replacing(_check_path(path)) as file, zipfile.ZipFile(file, "w") as archive:
-        writer = _Writer(archive, allow_pickle)
-        content = json.dumps(writer.add("", state))
-        writer.add_text("header", json.dumps({"format": FORMAT, "version": VERSION}))
-        writer.add_text("state", content)
+@contextlib.contextmanager
+def writing(path: Path, allow_pickle: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Give a function that writes a state. The file is synced and renamed after the block."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        yield _Writer(archive, allow_pickle).write
 
 
 class _Writer:
     def __init__(self, archive: zipfile.ZipFile, allow_pickle: bool) -> None:
         self.archive, self.allow_pickle = archive, allow_pickle
+
+    def write(self, state: dict[str, Any]) -> None:
+        content = json.dumps(self.add("", state))
+        self.add_text("header", json.dumps({"format": FORMAT, "version": VERSION}))
+        self.add_text("state", content)
 
     def add(self, name: str, value: Any) -> Any:
         """Write the `Rows` in `value` as members, and give the JSON for the rest."""
@@ -80,16 +86,10 @@ class _Writer:
         return [*members, self.add_text(f"{name}/{len(members)}", f"[{','.join(texts)}]")]
 
 
-def _check_path(path: Any) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise invalid("path", "a file's path", describe(path))
-    return os.path.realpath(path)
-
-
 @contextlib.contextmanager
 def read(path: Path, allow_pickle: bool) -> Iterator[dict[str, Any]]:
     """Give the state. Its `Rows` are read inside the block, where any fault is the file's."""
-    with open(_check_path(path), "rb") as file:
+    with open(resolve(path), "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 yield _Reader(archive, os.fstat(file.fileno()).st_size, allow_pickle).state()
@@ -109,7 +109,7 @@ class _Reader:
         if header.get("format") != FORMAT:
             raise ValueError(f"an archive, but not an {FORMAT}")
         check_version(header["version"])
-        return dict(self._json("state"))
+        return dict(self._json("state"), version=header["version"])
 
     def _json(self, name: str) -> Any:
         with self._open(name) as (member, _, _):
@@ -119,10 +119,14 @@ class _Reader:
         if "$rows" not in pairs:
             return decode(pairs, self.allow_pickle)
         dtype, shape, members = pairs["$rows"]
-        chunks: Callable[..., Iterator[Array]] = (
-            self._objects if dtype == "object" else self._numbers
-        )
-        return Rows(tuple(shape), np.dtype(dtype), functools.partial(chunks, *members))
+        rows = Rows(tuple(check_count("shape", size, 0) for size in shape), np.dtype(dtype), list)
+        if rows.dtype.hasobject:
+            return attrs.evolve(rows, chunks=functools.partial(self._objects, *members))
+        (name,) = members
+        with self._open(name) as (_, shape, dtype):  # Now, before anything is allocated for it.
+            if (shape, dtype.name) != (rows.shape, rows.dtype.name) or dtype.kind not in "biuf":
+                raise ValueError(f"{name} is {dtype} {shape}, not {rows.dtype} {rows.shape}")
+        return attrs.evolve(rows, chunks=functools.partial(self._numbers, name))
 
     def _objects(self, *names: str) -> Iterator[Array]:
         return (np.fromiter(self._json(name), object) for name in names)
@@ -141,29 +145,33 @@ class _Reader:
         info = self.archive.getinfo(f"{name}.npy")
         with self.archive.open(info) as member:
             np.lib.format.read_magic(member)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(member)
             size = member.tell() + math.prod(shape) * dtype.itemsize
-            if not size == info.file_size <= self.file_size:
+            room = self.file_size * (_BEST_DEFLATE if info.compress_type else 1)
+            if not size == info.file_size <= room:
                 raise ValueError(f"{name} claims a size of {size} bytes, which the file lacks")
+            if fortran_order:
+                raise ValueError(f"{name} is in Fortran order")
             yield member, shape, dtype
 
 
 def check_version(version: int) -> None:
-    if version != VERSION:
+    if version not in range(1, VERSION + 1):
         got = f"version {version}, from a newer rlparts"
-        raise invalid("checkpoint", f"format version {VERSION}", got, "Upgrade rlparts.")
+        raise invalid("checkpoint", f"format version 1 to {VERSION}", got, "Upgrade rlparts.")
 
 
-def check_settings(saved: dict[str, Any], own: dict[str, Any]) -> None:
-    for name, value in own.items():
-        if saved[name] > value if name == "capacity" else saved[name] != value:
-            expected = f"{'at least ' * (name == 'capacity')}{saved[name]}, as in the checkpoint"
-            raise invalid(name, expected, str(value), "Build the buffer with the same settings.")
+def check_settings(state: dict[str, Any], own: dict[str, Any]) -> None:
+    """Refuse a checkpoint that was saved by a buffer with other settings than these."""
+    saved, fields = state["settings"], state["storage"]["fields"]
+    # A class that has gained a field may come with a new entry in `spec`.
+    old_paths = {*saved["spec"], *(path[:at] for path in fields for at in _ends_of_keys(path))}
+    spec = {path: entry for path, entry in own["spec"].items() if not fields or path in old_paths}
+    for name, value in (own | {"spec": spec}).items():
+        if saved[name] != value:
+            remedy = "Build the buffer with the same settings."
+            raise invalid(name, f"{saved[name]}, as in the checkpoint", str(value), remedy)
 
 
-def generator(state: dict[str, Any]) -> np.random.Generator:
-    """The generator whose `bit_generator.state` this is."""
-    kinds: dict[str, Any] = {k.__name__: k for k in np.random.BitGenerator.__subclasses__()}
-    bits = kinds[state["bit_generator"]](0)
-    bits.state = state
-    return np.random.Generator(bits)
+def _ends_of_keys(path: str) -> list[int]:
+    return [0, *(at for at, letter in enumerate(path) if letter == "."), len(path)]

@@ -14,8 +14,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.nest import attribute_names
-from rlparts.validation import Array, ValidationError, describe, invalid
+from rlparts.nest import attribute_names, defaults_of
+from rlparts.validation import Array, ValidationError, check_count, describe, invalid
 
 CHUNK_BYTES = 2**18
 _PLAIN_KINDS = {kind.__name__: kind for kind in (list, tuple, dict, OrderedDict, NoneType)}
@@ -39,25 +39,54 @@ class Rows:
     def rows_per_chunk(self) -> int:
         return max(1, CHUNK_BYTES // max(1, math.prod(self.shape[1:]) * self.dtype.itemsize))
 
+    def map(self, function: Callable[[Array], Array]) -> Rows:
+        """These rows, each put through a function that works on any number of them."""
+        example = function(np.zeros((0, *self.shape[1:]), self.dtype))
+        shape = (self.shape[0], *example.shape[1:])
+        return Rows(shape, example.dtype, lambda: map(function, self.pieces()))
+
+    def pieces(self) -> Iterator[Array]:
+        """The chunks, cut to at most about `CHUNK_BYTES`."""
+        step = self.rows_per_chunk
+        for chunk in self.chunks():
+            yield from (chunk[start : start + step] for start in range(0, len(chunk), step))
+
     def copy_into(self, parts: list[Array]) -> None:
         """Fill `parts`, which together must have this very shape and dtype."""
-        target = Rows.of(parts)
-        if (self.shape, self.dtype.name) != (target.shape, target.dtype.name):
-            raise ValueError(
-                f"{self.dtype} {self.shape} where {target.dtype} {target.shape} belongs"
-            )
-        parts = [part for part in parts if len(part)]
+        filler = Filler(self, parts)
         for chunk in self.chunks():
-            while len(chunk):
-                size = min(len(chunk), len(parts[0]))
-                parts[0][:size] = chunk[:size]
-                chunk, parts[0] = chunk[size:], parts[0][size:]
-                parts = parts if len(parts[0]) else parts[1:]
-        if parts:
-            raise ValueError("rows are missing")
+            filler.put(chunk)
+        filler.check_full()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Rows.of, (list(self.chunks()) or [np.zeros(self.shape, self.dtype)],)
+    def whole(self, dtype: Any, most: int) -> Array:
+        """Give a vector that takes these rows through `copy_into`, if there are `most` or fewer."""
+        array = np.zeros(check_count("rows", self.shape[0], 0, most), dtype)
+        self.copy_into([array])
+        return array
+
+
+class Filler:
+    """Copies the chunks of `rows`, as they come, into consecutive `parts`."""
+
+    def __init__(self, rows: Rows, parts: list[Array]) -> None:
+        target = Rows.of(parts)
+        if (rows.shape, rows.dtype.name) != (target.shape, target.dtype.name):
+            raise ValueError(
+                f"{rows.dtype} {rows.shape} where {target.dtype} {target.shape} belongs"
+            )
+        self._parts = [part for part in parts if len(part)]
+
+    def put(self, chunk: Array) -> None:
+        while len(chunk):
+            part = self._parts.pop(0)
+            size = min(len(chunk), len(part))
+            part[:size], chunk = chunk[:size], chunk[size:]
+            if size < len(part):
+                self._parts.insert(0, part[size:])
+
+    def check_full(self) -> None:
+        if self._parts:
+            raise ValueError("rows are missing")
 
 
 def encode(name: str, value: Any, allow_pickle: bool) -> Any:
@@ -129,7 +158,7 @@ def _find_class(content: list[Any]) -> type[Any]:
     found: list[type[Any]] = [
         kind
         for kind in _all_classes()
-        if kind.__name__ == name.rpartition(".")[2] and attribute_names(kind) == tuple(fields)
+        if kind.__name__ == name.rpartition(".")[2] and _holds(kind, fields)
     ]
     if not found:
         remedy = "Define or import that class before `restore`."
@@ -139,6 +168,14 @@ def _find_class(content: list[Any]) -> type[Any]:
         found,
         key=lambda kind: (kind is current, kind.__qualname__ == name, kind.__module__ == module),
     )[-1]
+
+
+def _holds(kind: type[Any], fields: list[str]) -> bool:
+    """Whether a class has these fields, and defaults for any that it has gained."""
+    names = attribute_names(kind)
+    if names is None or not set(fields) <= set(names):
+        return False
+    return set(names) == set(fields) or set(names) - set(fields) <= set(defaults_of(kind))
 
 
 def _all_classes() -> Iterator[type[Any]]:

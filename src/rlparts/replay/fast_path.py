@@ -7,68 +7,50 @@ For transitions such as `(obs, reward)`, `append` comes out roughly as:
     a, b = x if type(x) is tuple and len(x) == 2 else node.unpack(x)
     if not (type(a) is ndarray and a.dtype is float32 and a.shape == (4,)): a = obs.fit(a)
     if not (type(b) is float): b = reward.fit(b)
-    obs_column[slot] = a
-    reward_column[slot] = b
+    if the ring is full: ring.first_id += 1
+    obs_array[slot] = a
+    reward_array[slot] = b
+    ring.next_id += 1
 
-Keys, classes and columns are bound to made-up names, so no user's text is ever compiled.
+Keys, classes and arrays are bound to made-up names, so no user's text is ever compiled.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import linecache
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlparts.nest import Node, pack
+from rlparts.replay.cells import Cells
 from rlparts.replay.fields import Field, Misfit, count_rows
 from rlparts.replay.ring import Ring
+from rlparts.validation import Array
 
 Function = Callable[..., Any]
 
 _SHORT = {(size,) for size in range(1, 65)}  # Lists that Python checks sooner than NumPy does.
-_WRITERS = """
-def unpack(x):
-    {unpack}
-    return [{values}]
-
-def check(x):
-    try:
-        {check}
-    except Misfit:
-        return adapt(x).check(x)
-    return [{values}]
-
-def write(values):
-    {values} = values
-    {write}
-
-def append(x):
-    try:
-        {check}
-    except Misfit:
-        return adapt(x).append(x)
-    {write}
-"""
-# No call stands between the copies and the new count, so not even Ctrl-C can split them.
-_WRITE_ONE = """first = ring.next_id
-    slot = first % {capacity}
-    {copies}
-    ring.next_id = first + 1
-    return first"""
-_WRITE_BATCH = """first, rows = ring.next_id, len({leader})
-    start = first % {capacity}
-    try:
-        if (stop := start + rows) <= {capacity}:
-            slot = slice(start, stop)
-            {copies}
-        else:
-            ring.put(columns, [{values}])
-    except ValueError:  # A memoryview copies faster than NumPy, but not from every layout.
-        ring.put(columns, [{values}])
-    ring.next_id = stop = first + rows
-    return arange(first, stop, 1, int64)"""
+_APPEND = """
+id_ = ring.next_id
+if id_ - ring.first_id == {capacity}: ring.first_id += 1
+slot = id_ % {capacity}
+{copies}
+ring.next_id = id_ + 1
+return id_"""
+_APPEND_BATCH = """
+id_ = ring.next_id
+start = id_ % {capacity}
+if start + rows > {capacity}: raise Misfit
+slot, stop = slice(start, start + rows), id_ + rows
+if stop - {capacity} > ring.first_id: ring.first_id = stop - {capacity}
+{copies}
+ring.next_id = stop
+return arange(id_, stop, 1, int64)"""
 _UNPACK_DICT = """try:
     if type({x}) is not {kind} or len({x}) != {size}: raise KeyError
     {parts}
@@ -77,12 +59,17 @@ except KeyError:
 
 
 class Writers(NamedTuple):
-    """The ways in, either for single transitions or for batches."""
+    """The ways in. Each raises `Misfit`, having changed nothing, if it cannot take its input."""
 
-    unpack: Function  # transition -> its leaves, unchecked
-    check: Function  # transition -> its leaves, ready to be written
-    write: Function  # checked leaves -> ids
-    append: Function  # `check` and `write` in one call
+    unpack: Callable[[Any], list[Any]]  # A transition's leaves, unchecked.
+    fit_batch: Callable[[Any], dict[str, Array]]  # A batch's leaves by path, checked.
+    append: Callable[[Any, Any], int]  # Takes a transition and its tag.
+    append_batch: Callable[[Any, Any], Array]  # Only dense fields, and no wrap-around.
+
+
+def misfit(*arguments: Any) -> Any:
+    """Stands in for a writer that there is no code for."""
+    raise Misfit
 
 
 class _Scope(dict[str, Any]):
@@ -92,55 +79,83 @@ class _Scope(dict[str, Any]):
         self[name := f"_{len(self)}"] = value
         return name
 
-    def run(self, text: str, *names: str) -> list[Function]:
-        scope: dict[str, Any] = dict(
-            self, ndarray=np.ndarray, vdot=np.vdot, arange=np.arange, int64=np.dtype(np.int64)
-        )
-        exec(_compile(text), scope)
-        return [scope.pop(name) for name in names]  # Left in, they would be a reference cycle.
+    def define(self, parameters: str, *lines: str) -> Function:
+        body = "\n".join(lines).replace("\n", "\n    ")
+        scope = dict(self, ndarray=np.ndarray, vdot=np.vdot, arange=np.arange, Misfit=Misfit)
+        exec(_compile(f"def generated({parameters}):\n    {body}\n"), scope)
+        function: Function = scope.pop("generated")  # Left in, it would be a reference cycle.
+        return function
 
 
-@functools.lru_cache(64)
-def _compile(text: str) -> Any:
-    return compile(text, "<rlparts fast path>", "exec")
+@functools.lru_cache(256)
+def _compile(text: str) -> CodeType:
+    """Tracebacks and debuggers find the source in `linecache`."""
+    name = f"<rlparts generated {zlib.crc32(text.encode()):08x}>"
+    linecache.cache[name] = len(text), None, text.splitlines(True), name
+    return compile(text, name, "exec")
 
 
 def writers(
-    root: Node, fields: Mapping[str, Field], ring: Ring, adapt: Function, *, batch: bool
+    root: Node,
+    cells: Mapping[str, Cells],
+    ring: Ring,
+    prepare: Callable[[], None] | None,
+    tags: Array | None,
+    optional_flags: Collection[str],
 ) -> Writers:
-    """`adapt(x)` changes the fields so that `x` fits, and gives the new writers."""
-    columns = [field.column for field in fields.values()]
-    scope = _Scope(ring=ring, adapt=adapt, columns=columns, Misfit=Misfit, count_rows=count_rows)
+    """Write the code for one structure.
+
+    Args:
+        prepare: Called before anything is encoded or copied.
+        tags: Takes each row's tag, if there is one.
+        optional_flags: The paths at which a batch may have one False for all its rows.
+    """
+    scope = _Scope(ring=ring, count_rows=count_rows, int64=np.dtype(np.int64))
     names = {node.path: f"x{index or ''}" for index, node in enumerate(root.walk())}
-    leaves = {names[path]: field for path, field in fields.items()}
-    leader = next(iter(leaves))
-    unpack = "\n".join(_unpack(scope, node, names, batch) for node in root.walk() if node.kind)
-    check = unpack.splitlines()
-    if batch:
-        general = f"count_rows({scope.bind(leaves[leader].path)}, {leader})"
-        quick = f"len({leader}) if type({leader}) is ndarray and {leader}.ndim"
-        check.append(f"rows = {quick} else {general}")
-    for name, field in leaves.items():
-        fit = f"{scope.bind(field.fit)}({name}, {'rows' if batch else None})"
-        if field.pinned and field.dtype == np.float32 and not batch:
-            # Simulators give float64. Ruling out overflow is quicker than catching it.
-            is_double = _is_array(scope, name, np.dtype(float), field.shape)
-            small = f"{is_double} and vdot({name}, {name}) < 1e76"
-            fit = f"{name}.astype({scope.bind(field.dtype)}) if {small} else {fit}"
-        check.append(f"if not ({_is_ready(scope, name, field, batch)}): {name} = {fit}")
-    values = ", ".join(leaves) + ","
-    targets = [c.data if batch and c.ndim == 1 and not c.dtype.hasobject else c for c in columns]
-    copies = "; ".join(f"{scope.bind(c)}[slot] = {x}" for c, x in zip(targets, leaves, strict=True))
-    write = (_WRITE_BATCH if batch else _WRITE_ONE).format(
-        capacity=ring.capacity, leader=leader, values=values, copies=copies
+    leaves = {names[path]: part for path, part in cells.items()}
+    containers = [node for node in root.walk() if node.kind]
+    unpack, unpack_batch = (
+        [_unpack(scope, n, names, b) for n in containers] for b in (False, True)
     )
-    text = _WRITERS.format(
-        unpack=unpack.replace("\n", "\n    "),
-        check="\n        ".join(check),
-        values=values,
-        write=write,
+
+    fit = [_fit_one(scope, x, part.field) for x, part in leaves.items()]
+    fit_batch = _fit_batch(scope, leaves, ())
+    by_path = ", ".join(f"{scope.bind(path)}: {names[path]}" for path in cells)
+    get_ready = [f"{scope.bind(prepare)}()"] if prepare else []
+    encode = [f"{x} = {scope.bind(c.encode_one)}({x})" for x, c in leaves.items() if not c.is_dense]
+    copies = [f"{scope.bind(part.array)}[slot] = {x}" for x, part in leaves.items()]
+    copies += [] if tags is None else [f"{scope.bind(tags)}[slot] = tag"]
+    write, write_batch = (
+        text.format(capacity=ring.capacity, copies="\n".join(copies))
+        for text in (_APPEND, _APPEND_BATCH)
     )
-    return Writers(*scope.run(text, *Writers._fields))
+    batch_lines = *unpack_batch, *_fit_batch(scope, leaves, optional_flags), *get_ready, write_batch
+    return Writers(
+        scope.define("x", *unpack, f"return [{', '.join(leaves)}]"),
+        scope.define("x", *unpack_batch, *fit_batch, f"return {{{by_path}}}"),
+        scope.define("x, tag", *unpack, *fit, *get_ready, *encode, write),
+        misfit if encode else scope.define("x, tag", *batch_lines),
+    )
+
+
+def _fit_one(scope: _Scope, x: str, field: Field) -> str:
+    fit = f"{scope.bind(field.fit)}({x})"
+    if field.pinned and field.dtype == np.float32:
+        # Simulators give float64. Ruling out overflow is quicker than catching it.
+        small = f"{_is_array(scope, x, np.dtype(float), field.shape)} and vdot({x}, {x}) < 1e76"
+        fit = f"{x}.astype({scope.bind(field.dtype)}) if {small} else {fit}"
+    return f"if not ({_is_ready(scope, x, field, False)}): {x} = {fit}"
+
+
+def _fit_batch(scope: _Scope, leaves: Mapping[str, Cells], flags: Collection[str]) -> list[str]:
+    x, leader = next(iter(leaves.items()))
+    general = f"count_rows({scope.bind(leader.field.path)}, {x})"
+    lines = [f"rows = len({x}) if type({x}) is ndarray and {x}.ndim else {general}"]
+    for x, part in leaves.items():
+        ready = f"{x} is False or " * (part.field.path in flags)
+        ready += _is_ready(scope, x, part.field, True)
+        lines.append(f"if not ({ready}): {x} = {scope.bind(part.field.fit)}({x}, rows)")
+    return lines
 
 
 def _unpack(scope: _Scope, node: Node, names: Mapping[str, str], batch: bool) -> str:
@@ -163,7 +178,7 @@ def _is_ready(scope: _Scope, x: str, field: Field, batch: bool) -> str:
     dtype = field.dtype
     if dtype.hasobject:
         return "False" if batch else f"{x} is None or type({x}) is str"
-    if not batch and dtype == np.float64 and type(field) is Field and field.shape in _SHORT:
+    if not batch and dtype == np.float64 and field.shape in _SHORT:
         floats = (
             f"len({x}) == {field.shape[0]} and {scope.bind({float})}.issuperset(map(type, {x}))"
         )
@@ -200,22 +215,22 @@ def _python_tests(x: str, dtype: np.dtype[Any], pinned: bool) -> list[str]:
     return [is_float, f"type({x}) is int and abs({x}) <= {2**info.nmant}", is_bool]
 
 
-def reader(node: Node, fields: Mapping[str, Field]) -> Function:
+def reader(node: Node, cells: Mapping[str, Cells]) -> Function:
     """A function from slots to the container under `node`, with one array a field."""
     scope = _Scope()
 
     def take(path: str) -> str:
-        field = fields[path]
-        return f"{scope.bind(field.column.take if type(field) is Field else field.take)}(slots, 0)"
+        part = cells[path]
+        return f"{scope.bind(part.array.take if part.is_dense else part.take)}(slots, 0)"
 
-    return scope.run(f"def read(slots): return {_build(scope, node, take)}", "read")[0]
+    return scope.define("slots", f"return {_build(scope, node, take)}")
 
 
 def builder(node: Node) -> Function:
     """A function from one argument a field to the container under `node`."""
     scope, names = _Scope(), {path: f"x{index}" for index, path in enumerate(node.field_paths())}
     body = _build(scope, node, names.__getitem__)
-    return scope.run(f"def build({', '.join(names.values())}): return {body}", "build")[0]
+    return scope.define(", ".join(names.values()), f"return {body}")
 
 
 def _build(scope: _Scope, node: Node, leaf: Callable[[str], str]) -> str:
@@ -225,6 +240,6 @@ def _build(scope: _Scope, node: Node, leaf: Callable[[str], str]) -> str:
     if node.kind is dict:
         pairs = zip(node.keys, parts, strict=True)
         return "{" + "".join(f"{scope.bind(key)}: {part}" for key, part in pairs) + "}"
-    if issubclass(node.kind, tuple):
+    if issubclass(node.kind, tuple):  # Past the class's own `__new__`, which is not for batches.
         return f"{scope.bind(tuple.__new__)}({scope.bind(node.kind)}, ({''.join(parts)}))"
     return f"{scope.bind(functools.partial(pack, node.kind, node.keys))}([{''.join(parts)}])"

@@ -1,52 +1,50 @@
-"""Fields: one column each, and the rules by which a value goes in unchanged."""
+"""Fields, and the rules by which a value goes into one unchanged."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Iterable
-from types import NoneType
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 import numpy as np
 
 from rlparts.nest import PIN_OBJECT, container_kind, name_of
+from rlparts.replay.columns import Column, Dense, Objects
 from rlparts.validation import (
     Array,
     ValidationError,
     as_array,
     check_shape,
+    check_unlabelled,
     describe,
     invalid,
     require,
 )
 
 PYTHON_NUMBERS = frozenset({bool, int, float})
-IMMUTABLE = PYTHON_NUMBERS | {str, bytes, NoneType}
 
 
 class Misfit(Exception):
-    """A value is good, but the field has to change before it can hold it."""
+    """The input may be good, but the quick way in cannot take it as the fields are now."""
 
 
-@attrs.define(eq=False)
+@attrs.frozen(eq=False)
 class Field:
     """Numbers of one shape. With `python`, single rows come back as Python numbers or lists."""
 
     path: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    pinned: bool
     python: bool
-    column: Array = attrs.field(init=False, default=None)
+    column: Column
 
-    def layout(self, capacity: int) -> tuple[tuple[int, ...], Any]:
-        """The shape and dtype of the column."""
-        return (capacity, *self.shape), self.dtype
+    @property
+    def pinned(self) -> bool:
+        return self.column.dtype is not None
 
     def fit(self, value: Any, rows: int | None = None) -> Any:
-        """Check one value, or a batch of `rows`, and give it ready to be written."""
+        """Check one value, or a batch of `rows`, and give it in this field's dtype."""
         array = self._as_array(value, rows)
         if not self.python and self._holds_python_numbers(value, rows):
             raise Misfit
@@ -59,26 +57,18 @@ class Field:
             raise Misfit
         return cast
 
-    def adapted(self, value: Any, rows: int | None, stored: Iterable[Array]) -> Field:
-        """Give a field, without a column, that holds both `value` and the `stored` values."""
+    def adapted(self, value: Any, rows: int | None, stored: Callable[[], Iterable[Array]]) -> Field:
+        """Give a field that holds both `value` and the values that `stored()` yields."""
         field = attrs.evolve(self, python=self.python or self._holds_python_numbers(value, rows))
         with contextlib.suppress(Misfit):
             field.fit(value, rows)
             return field
-        parts = [self._as_array(value, rows), *stored]
-        for dtype in (np.promote_types(self.dtype, parts[0].dtype), np.int64, np.uint64):
-            if all(_cast(part, np.dtype(dtype))[1].all() for part in parts):
-                return attrs.evolve(field, dtype=np.dtype(dtype))
+        array = self._as_array(value, rows)
+        for dtype in (np.promote_types(self.dtype, array.dtype), np.dtype("i8"), np.dtype("u8")):
+            if _cast(array, dtype)[1].all() and all(_cast(p, dtype)[1].all() for p in stored()):
+                return attrs.evolve(field, dtype=dtype)
         expected = f"a value that one dtype holds exactly along with the stored {self.dtype} values"
         raise invalid(name_of(self.path), expected, describe(value), "Pin a dtype in `spec`.")
-
-    def encode(self, values: Array) -> Array:
-        """Turn a fitted batch into what the column holds."""
-        return values
-
-    def take(self, slots: Array, axis: int = 0) -> Array:
-        """Copy these slots out. The signature is that of `ndarray.take`, which can stand in."""
-        return self.column.take(slots, axis)
 
     def split(self, values: Array) -> list[Any]:
         """Turn a batch into one value a row."""
@@ -87,6 +77,8 @@ class Field:
     def _as_array(self, value: Any, rows: int | None) -> Array:
         name, shape = name_of(self.path), self.shape if rows is None else (rows, *self.shape)
         try:
+            if type(value) is not np.ndarray:
+                check_unlabelled(name, value, batch=rows is not None)
             return check_shape(name, as_array(name, value, PIN_OBJECT), shape, PIN_OBJECT)
         except ValidationError:
             if rows is not None and isinstance(value, (list, tuple)):  # Find the row to blame.
@@ -114,9 +106,9 @@ class Field:
         return cast
 
 
-@attrs.define(eq=False)
+@attrs.frozen(eq=False)
 class ObjectField(Field):
-    """Text, None and other objects. Mutable ones are copied on the way in and on the way out."""
+    """Text, None and other objects. Unless it is pinned, it takes no numbers or containers."""
 
     def fit(self, value: Any, rows: int | None = None) -> Any:
         if rows is None:
@@ -126,39 +118,35 @@ class ObjectField(Field):
         items = (self._fit_one(f"{name_of(self.path)} in row {i}", v) for i, v in enumerate(value))
         return np.fromiter(items, object, rows)
 
-    def take(self, slots: Array, axis: int = 0) -> Array:
-        values = self.column.take(slots)
-        if IMMUTABLE.issuperset(map(type, values.flat)):
-            return values
-        return np.fromiter(map(copy.deepcopy, values.flat), object).reshape(values.shape)
-
     def _fit_one(self, name: str, value: Any) -> Any:
         if isinstance(value, np.character):
             return value.item()
         if not self.pinned and (is_numeric(value) or container_kind(value)):
             raise invalid(name, "text, None or an object, as before", describe(value), PIN_OBJECT)
-        return copy_of(name, value)
-
-
-def copy_of(name: str, value: Any) -> Any:
-    """A value that the caller can no longer change."""
-    if type(value) in IMMUTABLE or isinstance(value, np.number):
         return value
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
-    try:
-        return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
-    except (TypeError, RuntimeError, copy.Error) as error:
-        raise invalid(name, "an object that can be copied", describe(value)) from error
 
 
-def field_for(path: str, value: Any, pin: np.dtype[Any] | None) -> Field:
-    """Design a field from its first value."""
-    if not (is_numeric(value) or isinstance(value, list)) if pin is None else pin.hasobject:
-        return ObjectField(path, (), np.dtype(object), pin is not None, python=True)
+def field_for(path: str, value: Any, column: Column | None) -> Field:
+    """Design a field from its first value, and the column that `spec` asks for."""
+    numbers = is_numeric(value) or isinstance(value, list)
+    if isinstance(column, Objects) or (column is None and not numbers):
+        return field_of(path, (), np.dtype(object), True, column)
     array = as_array(name_of(path), value, PIN_OBJECT)
     python = isinstance(value, (int, float, list)) and not isinstance(value, np.generic)
-    return Field(path, array.shape, array.dtype if pin is None else pin, pin is not None, python)
+    return field_of(path, array.shape, array.dtype, python, column)
+
+
+def field_of(
+    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], python: bool, column: Column | None
+) -> Field:
+    """The field for values of this shape and dtype, unless `column` pins another dtype."""
+    if isinstance(column, Objects) or (column is None and dtype.hasobject):
+        return ObjectField(path, (), np.dtype(object), True, column or Objects())
+    column = Dense() if column is None else column
+    dtype = dtype if column.dtype is None else np.dtype(column.dtype)
+    if dtype.hasobject:
+        raise invalid(name_of(path), f"numbers, as {type(column).__name__} keeps", "objects")
+    return Field(path, shape, dtype, python, column)
 
 
 def is_numeric(value: Any) -> bool:

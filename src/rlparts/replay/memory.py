@@ -3,67 +3,170 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import mmap
 import os
 import shutil
 import sys
 import tempfile
-from typing import Any
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from rlparts.validation import Array, ValidationError, describe, invalid
 
 _CACHE_LINE = 64
+_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
+_ONE_WRITER = "Use an `Inbox` to write from other processes, or give each its own buffer."
 
 
-def check_scratch_dir(path: Any) -> str | None:
-    if path is not None and not (isinstance(path, str | os.PathLike) and os.path.isdir(path)):
+class Extent(NamedTuple):
+    """The shape and dtype of an array that is yet to be allocated."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * int(np.dtype(self.dtype).itemsize)
+
+
+def to_scratch_dir(path: str | os.PathLike[str] | None) -> str | None:
+    """Accept None, or a directory that exists."""
+    if path is None:
+        return None
+    if not (isinstance(path, str | os.PathLike) and os.path.isdir(os.path.expanduser(path))):
         raise invalid("scratch_dir", "a directory that exists", describe(path))
-    return None if path is None else os.path.abspath(path)
+    return os.path.abspath(os.path.expanduser(path))
 
 
-@attrs.frozen
 class Memory:
-    """Allocates zeroed arrays, mapped from files in `scratch_dir` if there is one."""
+    """Allocates zeroed arrays, mapped from files in `scratch_dir` if there is one.
 
-    scratch_dir: str | None
+    A forked process shares those files. It may read them until their owner next writes, which it
+    learns from a count of writes that both can see.
+    """
 
-    def zeros(self, *layouts: tuple[tuple[int, ...], Any]) -> list[Array]:
-        """Give one array for each `(shape, dtype)`, or refuse them all."""
-        nbytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layouts)
+    def __init__(self, scratch_dir: str | None = None) -> None:
+        self.scratch_dir = scratch_dir
+        self._owner, self._writes = 0, 0
+        self._shared_writes = np.zeros(1, np.int64)
+
+    def zeros(self, *extents: Extent) -> list[Array]:
+        """Give one array for each extent, or refuse them all."""
+        sizes = [0 if np.dtype(e.dtype).hasobject else _aligned(e.nbytes) for e in extents]
+        with self.refusing(sum(extent.nbytes for extent in extents)):
+            if self.scratch_dir is None or not any(sizes):
+                # Ask for the sum first: the system would promise each array alone, then run out.
+                np.empty(sum(sizes), np.uint8)
+                return list(map(_zeros_in_ram, extents))
+            with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
+                mapping = self.map(file, sum(sizes))  # One for all, as each holds a descriptor.
+            starts = itertools.accumulate(sizes, initial=0)
+            return [
+                np.ndarray(*extent, mapping, start) if size else np.zeros(*extent)
+                for extent, size, start in zip(extents, sizes, starts, strict=False)
+            ]
+
+    @contextlib.contextmanager
+    def refusing(self, nbytes: int) -> Iterator[None]:
+        """Turn a failure to allocate `nbytes` into an error that says what to do."""
         try:
-            # Ask for the sum first: the system would promise each array alone, then run out.
-            if self.scratch_dir is None:
-                np.empty(nbytes, np.uint8)
-            elif nbytes > shutil.disk_usage(self.scratch_dir).free:
-                raise OSError("too little free space")
-            return [self._zeros(shape, np.dtype(dtype), nbytes) for shape, dtype in layouts]
-        except (MemoryError, ValueError, OSError) as error:
-            place = (
-                "memory" if self.scratch_dir is None else f"disk in {self.scratch_dir} ({error})"
-            )
+            yield
+        except (MemoryError, ValueError, OSError, OverflowError) as error:
+            in_ram = self.scratch_dir is None
+            place = "memory" if in_ram else f"disk in {self.scratch_dir} ({error})"
             raise ValidationError(
                 f"capacity: needs {nbytes} bytes ({nbytes / 1e9:,.1f} GB) of {place}, which cannot"
                 " be allocated. Lower it, pin smaller dtypes, or pass a `scratch_dir` with room."
             ) from error
 
-    def _zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any], total: int) -> Array:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if dtype.hasobject or not nbytes:
-            return np.zeros(shape, dtype)
-        if self.scratch_dir is None:  # Aligned, so that a short row lies in one cache line.
-            raw = np.zeros(nbytes + _CACHE_LINE, np.uint8)
-            return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
-        with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
-            file.truncate(nbytes)
-            mapping = mmap.mmap(file.fileno(), nbytes)
-            if sys.platform == "linux":
-                os.posix_fallocate(file.fileno(), 0, nbytes)  # Or a full disk is a bus error later.
-                # Huge pages read as fast as RAM while cached, but otherwise load 2 MB a row.
-                cached = total < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
-                with contextlib.suppress(OSError):  # Advice, which a kernel may not know.
-                    mapping.madvise(mmap.MADV_HUGEPAGE if cached else mmap.MADV_RANDOM)
-            return np.ndarray(shape, dtype, mapping)
+    def map(self, file: IO[bytes], nbytes: int) -> mmap.mmap:
+        """Extend a file in `scratch_dir` to `nbytes`, and map it."""
+        assert self.scratch_dir
+        if nbytes - os.fstat(file.fileno()).st_size > shutil.disk_usage(self.scratch_dir).free:
+            raise OSError("too little free space")
+        if not self._owner:
+            self._shared_writes = np.ndarray(1, np.int64, mmap.mmap(-1, 8))
+            self._owner = os.getpid()
+        file.truncate(nbytes)
+        if sys.platform == "linux":
+            os.posix_fallocate(file.fileno(), 0, nbytes)  # Or a full disk is a bus error later.
+        return _advised(mmap.mmap(file.fileno(), nbytes), on_disk=True)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the files belong to a process that this one was forked from."""
+        return self._owner not in (0, os.getpid())
+
+    def before_write(self) -> None:
+        """Refuse to write into another process's files, and tell forked readers of ours."""
+        if self._owner:
+            if self.is_inherited:
+                got = "one from a forked process, which shares its files"
+                raise invalid("scratch_dir", "writes from the buffer's owner", got, _ONE_WRITER)
+            self._shared_writes[0] = self._writes = self._writes + 1
+
+    def after_read(self) -> None:
+        """Refuse what a forked process has read, if the owner has written since the fork."""
+        if self._shared_writes[0] != self._writes:
+            got = "files that the parent process has written to since"
+            remedy = "Fork again after writing, or keep the buffer in RAM."
+            raise invalid("scratch_dir", "the rows as they were at the fork", got, remedy)
+
+
+class Block:
+    """Bytes that can grow without being copied, where the system allows that."""
+
+    def __init__(self, memory: Memory, nbytes: int) -> None:
+        self._memory, self._file = memory, None
+        with memory.refusing(nbytes):
+            if memory.scratch_dir is not None:
+                self._file = tempfile.TemporaryFile(dir=memory.scratch_dir)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self.bytes = self._map(max(nbytes, mmap.PAGESIZE))
+
+    def reserve(self, nbytes: int) -> None:
+        """Make room for `nbytes`, keeping what is there."""
+        if nbytes > len(self.bytes):
+            nbytes += nbytes // 4
+            with self._memory.refusing(nbytes):
+                self.bytes = self._map(nbytes) if self._file else self._grown(nbytes)
+
+    def _map(self, nbytes: int) -> mmap.mmap:
+        if self._file:
+            return self._memory.map(self._file, nbytes)
+        return _advised(mmap.mmap(-1, nbytes, **_PRIVATE), on_disk=False)
+
+    def _grown(self, nbytes: int) -> mmap.mmap:
+        try:
+            self.bytes.resize(nbytes)
+            return self.bytes
+        except (SystemError, BufferError):  # macOS cannot, and nobody can under a live view.
+            larger = self._map(nbytes)
+            larger[: len(self.bytes)] = self.bytes
+            return larger
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
+
+
+def _zeros_in_ram(extent: Extent) -> Array:
+    if np.dtype(extent.dtype).hasobject or not extent.nbytes:
+        return np.zeros(*extent)
+    raw = np.zeros(extent.nbytes + _CACHE_LINE, np.uint8)
+    # Aligned, so that a short row lies in one cache line.
+    return np.ndarray(*extent, raw, -raw.ctypes.data % _CACHE_LINE)
+
+
+def _advised(mapping: mmap.mmap, on_disk: bool) -> mmap.mmap:
+    if sys.platform == "linux":
+        # Huge pages read faster while they are in memory, but otherwise load 2 MB a row.
+        fits = not on_disk or len(mapping) < os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
+        with contextlib.suppress(OSError):  # Advice, which a kernel may not know.
+            mapping.madvise(mmap.MADV_HUGEPAGE if fits else mmap.MADV_RANDOM)
+    return mapping

@@ -1,69 +1,95 @@
 """Which ids are stored, and in which slots. An id lives in slot `id % capacity`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from rlparts.validation import Array, as_integers, extremes, require
+from rlparts.validation import Array, as_array, as_integers, extremes, invalid, require
+
+PADDING = -1  # Stands for no step, in `[B, T]` ids.
 
 
-@attrs.define(eq=False)
+class Selection(NamedTuple):
+    """The ids that a caller named.
+
+    Attributes:
+        shape: `(B,)` or `(B, T)`, as they were given.
+        real: The flat places of those that are not padding, or None if all are real.
+        ids: `[N]`, the real ones.
+        stored: `[N]`, which of those are still stored, or None if all are.
+    """
+
+    shape: tuple[int, ...]
+    real: Array | None
+    ids: Array
+    stored: Array | None
+
+
+@attrs.define(eq=False, slots=False)
 class Ring:
+    """The ids from `first_id` up to `next_id` are stored.
+
+    A write first raises `first_id` past the rows that it replaces, then copies, and then raises
+    `next_id`. Wherever it is interrupted, every stored row is whole.
+    """
+
     capacity: int
+    first_id: int = 0
     next_id: int = 0
-    floor: int = 0  # Ids below this were cleared.
-    # NumPy takes longer to read a Python number than to add it to a small batch.
-    _operand: Array = attrs.field(init=False, factory=lambda: np.zeros((), np.int64))
 
     @property
     def count(self) -> int:
-        count = self.next_id - self.floor
-        return count if count < self.capacity else self.capacity
+        return self.next_id - self.first_id
 
-    @property
-    def first_id(self) -> int:
-        lap_ago = self.next_id - self.capacity
-        return lap_ago if lap_ago > self.floor else self.floor
+    def spans(self, start: int, stop: int) -> list[slice]:
+        """The slots of the ids from `start` up to `stop`, as at most two slices."""
+        slot = start % self.capacity
+        end = slot + max(0, stop - start)
+        if end > self.capacity:
+            return [slice(slot, self.capacity), slice(0, end - self.capacity)]
+        return [slice(slot, end)]
 
-    def slots(self, ids: Array) -> Array:
-        """The slots of stored ids. Older laps come out negative, which is cheaper than `%`."""
-        self._operand[()] = self.next_id - self.next_id % self.capacity
-        return ids - self._operand
+    def stored(self, array: Array) -> list[Array]:
+        """Views of an array's stored rows, oldest first."""
+        return [array[span] for span in self.spans(self.first_id, self.next_id)]
 
-    def ids(self, indices: Array) -> Array:
-        self._operand[()] = self.first_id
-        return indices + self._operand
+    def indices(self, slots: Array) -> Array:
+        """How many stored rows are older than the row in each slot."""
+        indices: Array = (slots - self.first_id % self.capacity) % self.capacity
+        return indices
 
-    def spans(self, first_id: int, count: int) -> list[slice]:
-        """The slots of consecutive ids, as at most two slices."""
-        start = first_id % self.capacity
-        over = start + count - self.capacity
-        return (
-            [slice(start, self.capacity), slice(0, over)]
-            if over > 0
-            else [slice(start, start + count)]
-        )
+    def chunks(self, size: int) -> list[range]:
+        """The stored ids, in runs of at most `size`."""
+        ids = range(self.first_id, self.next_id)
+        return [ids[start : start + size] for start in range(0, len(ids), size)]
 
-    def stored(self, column: Array) -> list[Array]:
-        """Views of a column's stored rows, oldest first."""
-        return [column[span] for span in self.spans(self.first_id, self.count)]
+    def slots_of(self, ids: range) -> Array:
+        return np.arange(ids.start, ids.stop, ids.step) % self.capacity
 
-    def put(self, columns: list[Array], batch: list[Array]) -> None:
-        """Write the next ids, without counting them. Of more than fit, the last stay."""
-        start = max(0, len(batch[0]) - self.capacity)
-        for span in self.spans(self.next_id + start, len(batch[0]) - start):
-            rows = slice(start, start := start + span.stop - span.start)
-            for column, values in zip(columns, batch, strict=True):
-                column[span] = values[rows]
-
-    def check_ids(self, ids: Any) -> tuple[Array, Array | None]:
-        """Refuse ids never issued. Also gives a mask of those still stored, unless all are."""
-        array = as_integers("ids", ids)
-        if len(array):
-            low, high = extremes(array)
+    def select(self, ids: Any) -> Selection:
+        """Accept `[B]`, `[B, 1]` or padded `[B, T]` ids. Refuses ids that were never issued."""
+        array, real = as_array("ids", ids), None
+        shape = array.shape or (1,)
+        if array.ndim > 2:
+            raise invalid("ids", "shape (B,) or (B, T)", f"shape {shape}")
+        flat = as_integers("ids", array.ravel())
+        if len(flat):
+            low, high = extremes(flat)
             if low < self.first_id or high >= self.next_id:
-                issued = (array >= 0) & (array < self.next_id)
-                require("ids", array, issued, f"ids that this buffer issued, below {self.next_id}")
-                return array, array >= self.first_id
-        return array, None
+                issued = (flat >= (PADDING if len(shape) == 2 else 0)) & (flat < self.next_id)
+                expected = f"ids that this buffer issued, below {self.next_id}"
+                require("ids", flat.reshape(shape), issued.reshape(shape), expected)
+                if low == PADDING:
+                    flat = flat[real := np.flatnonzero(flat != PADDING)]
+                return Selection(shape, real, flat, flat >= self.first_id)
+        return Selection(shape, real, flat, None)
+
+    def check_stored(self, ids: Any) -> Array:
+        """Accept `[B]` ids that are all still stored."""
+        _, _, flat, stored = self.select(as_integers("ids", ids))
+        if stored is not None:
+            require("ids", flat, stored, "ids that are still stored")
+        return flat

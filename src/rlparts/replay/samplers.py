@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from rlparts.replay.priorities import Priorities
+from rlparts.replay.priorities import Priorities, Prioritization
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
@@ -26,36 +25,45 @@ from rlparts.validation import (
     require,
 )
 
-Draw = tuple[Array, Array | None]
+Draw: TypeAlias = tuple[Array, Array | None]
 
-_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _per_thread = threading.local()
-
-
-@functools.lru_cache(16)
-def _operand(number: float) -> Array:
-    """NumPy takes longer to read a Python number than to apply it to a small batch."""
-    return np.array(number, np.float64)
 
 
 class Sampler(Subclassable):
     """The base of all samplers. Override `draw`."""
 
+    if TYPE_CHECKING:  # So that `buffer.sampler.beta = 0.5` passes, whichever sampler it is.
+        beta: float
+        window: int | None
+
+    @property
+    def prioritization(self) -> Prioritization | None:
+        """How the buffer is to keep priorities for this sampler, or None if it needs none."""
+        return None
+
     def draw(
         self, count: int, batch_size: int, rng: np.random.Generator, priorities: Priorities | None
     ) -> Draw:
-        """Give `batch_size` indices below `count` (0 is the oldest), and their weights or None.
+        """Choose the rows of one batch.
 
-        Take all randomness from `rng`. Only subclasses of `Prioritized` are given `priorities`.
+        Args:
+            count: How many rows can be drawn. Index 0 is the oldest of them.
+            batch_size: B, at least 1.
+            rng: The source of all randomness.
+            priorities: The buffer's priorities, if this sampler has a `prioritization`.
+
+        Returns:
+            `[B]` indices below `count`, in any order, and their `[B]` weights or None.
         """
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
-        """What must be equal for a checkpoint to be restored."""
+        """Give the plain data that must be equal for a checkpoint to be restored."""
         return {}
 
     def checkpoint_state(self) -> dict[str, Any]:
-        """What changes during a run, to be saved with the buffer."""
+        """Give what changes during a run, as plain data, to be saved with the buffer."""
         return {}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
@@ -64,7 +72,12 @@ class Sampler(Subclassable):
 
 @attrs.define(slots=False, eq=False)
 class Uniform(Sampler):
-    """Draws every row, or every one of the newest `window` rows, with equal probability."""
+    """Draws every row with equal probability.
+
+    Args:
+        replace: Whether a batch can hold a row twice.
+        window: Draw only from so many of the newest rows. It can be assigned later.
+    """
 
     replace: bool = attrs.field(default=False, **checked(check_flag, "replace", fixed=True))
     window: int | None = attrs.field(default=None, **checked(check_count, "window", optional=True))
@@ -72,105 +85,155 @@ class Uniform(Sampler):
     def draw(
         self, count: int, batch_size: int, rng: np.random.Generator, priorities: Priorities | None
     ) -> Draw:
+        """Give `[B]` indices in random order, and no weights. See `Sampler.draw`.
+
+        Raises:
+            ValidationError: If there are too few rows to draw without replacement.
+        """
         window = count if self.window is None else min(count, self.window)
         if batch_size > window and not self.replace:
-            where = "stored" if window == count else "in the sampler's window"
+            where = "there are" if window == count else "in the sampler's window"
             remedy = "Append more first, or use Uniform(replace=True)."
-            raise invalid(
-                "batch_size", f"at most the {window} rows {where}", str(batch_size), remedy
-            )
-        indices: Array
-        if not isinstance(rng, np.random.Generator):
-            indices = np.sort(rng.choice(window, batch_size, self.replace))
-        elif self.replace or batch_size * 16 < window:
-            # Narrow integers sort faster, but cost a call to widen.
-            narrow = batch_size > 512 and window < 2**31
-            indices = (rng.random(batch_size) * _operand(window)).astype(
-                _INT32 if narrow else _INT64
-            )
-            indices.sort()
-            # Redrawing repeats treats all rows alike, so every subset stays equally likely.
-            while not self.replace and 1 in (repeats := indices[1:] == indices[:-1]).tobytes():
-                (places,) = repeats.nonzero()
-                indices[places] = rng.random(len(places)) * window
-                indices.sort(kind="stable")  # Quick on what is nearly sorted.
-            indices = indices.astype(_INT64) if narrow else indices
+            expected = f"at most the {window} rows {where}"
+            raise invalid("batch_size", expected, str(batch_size), remedy)
+        if type(rng) is IntegerSeed:
+            indices = rng.frozen_stream().choice(window, batch_size, self.replace)
+        elif self.replace:
+            indices = (rng.random(batch_size) * window).astype(np.int64)
         else:
-            indices = rng.choice(window, batch_size, replace=False, shuffle=False)
-            indices.sort()
+            indices = _distinct(window, batch_size, rng)
         return (indices if window == count else indices + (count - window)), None
 
     def settings(self) -> dict[str, Any]:
+        """Give `replace`."""
         return {"replace": self.replace}
 
     def checkpoint_state(self) -> dict[str, Any]:
+        """Give `window`."""
         return {"window": self.window}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
+        """Take back `window`."""
         self.window = state["window"]
+
+
+def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
+    """`rng.choice(count, size, replace=False)`, several times quicker where repeats are rare.
+
+    Dropping repeats treats all rows alike, so every ordered subset stays equally likely.
+    """
+    while size * size * 4 < count:
+        indices = (rng.random(size) * float(count)).astype(np.int64)
+        ordered = indices.copy()
+        ordered.sort()
+        if not np.count_nonzero(ordered[1:] == ordered[:-1]):
+            return indices
+    while size * 16 < count and size * count < 2**60:
+        drawn = size + size * size // count + 8  # With spares for twice the expected repeats.
+        indices, bits = (rng.random(drawn) * float(count)).astype(np.int64), drawn.bit_length()
+        keys = (indices << bits) + np.arange(drawn)  # Sorting these is quicker than `argsort`.
+        keys.sort()
+        ordered, is_first = keys >> bits, np.ones(drawn, bool)
+        is_first[keys[1:][ordered[1:] == ordered[:-1]] % (1 << bits)] = False
+        if len(indices := indices[is_first]) >= size:
+            return indices[:size]
+    return rng.choice(count, size, replace=False)
 
 
 @attrs.define(slots=False, eq=False)
 class Prioritized(Sampler):
-    """Proportional prioritized replay (Schaul et al. 2016), stratified and with replacement."""
+    """Proportional prioritized replay (Schaul et al. 2016), stratified and with replacement.
+
+    A row's priority is `p = |error| + epsilon`. Its chance is `P = p ** alpha / sum(p ** alpha)`,
+    and its weight is `(N * P) ** -beta` over the largest weight in the batch.
+
+    Args:
+        alpha: How much priorities count, from 0 (not at all) up.
+        beta: How much of the bias the weights undo, in [0, 1]. It can be assigned later.
+        epsilon: Keeps rows with no error in play. At least 0.
+        window: Draw only from so many of the newest rows. It can be assigned later.
+    """
 
     alpha: float = attrs.field(default=0.6, **checked(check_number, "alpha", fixed=True))
     beta: float = attrs.field(default=0.4, **checked(check_number, "beta", 0, 1))
-    epsilon: float = attrs.field(
-        default=1e-6,
-        **checked(check_number, "epsilon", fixed=True),
+    epsilon: float = attrs.field(default=1e-6, **checked(check_number, "epsilon", fixed=True))
+    window: int | None = attrs.field(
+        default=None, kw_only=True, **checked(check_count, "window", optional=True)
     )
+
+    @property
+    def prioritization(self) -> Prioritization:
+        """This sampler itself, which has `alpha`, `epsilon` and `window`."""
+        return self
 
     def draw(
         self, count: int, batch_size: int, rng: np.random.Generator, priorities: Priorities | None
     ) -> Draw:
+        """Give `[B]` indices in random order, and their float32 weights. See `Sampler.draw`."""
         assert priorities is not None
         indices, masses = priorities.draw(batch_size, rng)
         return indices, importance_weights(masses, self.beta)
 
     def settings(self) -> dict[str, Any]:
+        """Give `alpha` and `epsilon`."""
         return {"alpha": self.alpha, "epsilon": self.epsilon}
 
     def checkpoint_state(self) -> dict[str, Any]:
-        return {"beta": self.beta}
+        """Give `beta` and `window`."""
+        return {"beta": self.beta, "window": self.window}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
-        self.beta = state["beta"]
+        """Take back `beta` and `window`."""
+        self.beta, self.window = state["beta"], state.get("window")
 
 
+# These need no checking or shuffling. Knowing that saves time, and changes no row that is drawn.
 BUILT_IN_DRAWS = (Uniform.draw, Prioritized.draw)
 
 
 def importance_weights(masses: Array, beta: float) -> Array:
     """`(N * probability) ** -beta` over its largest value. N and the total mass cancel."""
-    weights: Array = ((masses.item(masses.argmin()) / masses) ** _operand(beta)).astype(np.float32)
+    weights: Array = np.power(masses.item(masses.argmin()) / masses, beta).astype(np.float32)
     return weights
 
 
-def generator_for(sampler: Sampler, seed: Any) -> Any:
-    """For an integer seed, the uniform draw promises the frozen stream of `RandomState`."""
-    if isinstance(seed, np.random.Generator):
-        return seed
-    seed = check_count("seed", seed, 0, 2**32 - 1)
-    if type(sampler).draw is not Uniform.draw:
-        return np.random.default_rng(seed)
-    if not hasattr(_per_thread, "legacy"):
-        _per_thread.legacy = np.random.RandomState(0)  # Far slower to build than to reseed.
-    _per_thread.legacy.seed(seed)
-    return _per_thread.legacy
+class IntegerSeed(np.random.Generator):
+    """`default_rng(seed)`, which also offers the stream of `RandomState(seed)` to `Uniform`."""
+
+    def __init__(self, seed: Any) -> None:
+        self._seed: int | None = check_count("seed", seed, 0, 2**32 - 1)
+        super().__init__(np.random.PCG64(self._seed))
+
+    def frozen_stream(self) -> np.random.RandomState:
+        if not hasattr(_per_thread, "frozen"):
+            _per_thread.frozen = np.random.RandomState(0)  # Far slower to build than to reseed.
+        stream: np.random.RandomState = _per_thread.frozen
+        if self._seed is not None:
+            stream.seed(self._seed)
+            self._seed = None
+        return stream
 
 
-def check_draw(draw: Any, count: int, batch_size: int) -> Draw:
-    """Check and sort what a user's sampler gave."""
+def checked_draw(
+    sampler: Sampler, count: int, size: int, rng: np.random.Generator, priorities: Priorities | None
+) -> Draw:
+    """Check and shuffle what a user's sampler draws."""
+    before = repr(rng.bit_generator.state)
+    draw = sampler.draw(count, size, rng, priorities)
     if not isinstance(draw, tuple) or len(draw) != 2:
         raise invalid("sampler.draw", "a pair of indices and weights or None", describe(draw))
     name = "sampler.draw's indices"
-    indices = check_shape(name, as_integers(name, draw[0]), (batch_size,))
+    indices = check_shape(name, as_integers(name, draw[0]), (size,))
     require(name, indices, (indices >= 0) & (indices < count), f"0 to {count - 1}")
-    order = indices.argsort(kind="stable")
+    # The shuffle only peeks at `rng`, so that an override that calls `super()` goes on to draw
+    # the rows that its base would. If the sampler took no random number, this one has to count.
+    after = rng.bit_generator.state
+    order = np.random.default_rng(rng.integers(2**63)).permutation(size)
+    if repr(after) != before:
+        rng.bit_generator.state = after
     if draw[1] is None:
         return indices[order], None
     name = "sampler.draw's weights"
-    weights = check_shape(name, as_floats(name, draw[1]), (batch_size,))
+    weights = check_shape(name, as_floats(name, draw[1]), (size,))
     require(name, weights, (weights >= 0) & (weights < 3e38), "finite numbers, none below 0")
     return indices[order], weights[order].astype(np.float32)

@@ -1,41 +1,51 @@
-"""`spec`: the dtypes that users pin, by path."""
+"""`spec`: the dtypes and columns that users choose, by path."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rlparts.nest import join
-from rlparts.validation import MAX_DEPTH, REAL_DTYPES, check_instance, describe, invalid
+from rlparts.replay.columns import Column, Dense, Objects
+from rlparts.replay.columns.base import check_dtype
+from rlparts.validation import MAX_DEPTH, check_instance
 
-Spec = dict[str, np.dtype[Any]]
+Spec: TypeAlias = dict[str, np.dtype[Any] | Column]
 
 
-def check_spec(spec: Mapping[Any, Any] | None, path: str = "") -> Spec:
-    """Give a flat `{dotted path: dtype}`."""
-    pins: Spec = {}
-    for key, value in check_instance("spec", {} if spec is None else spec, Mapping).items():
+def to_spec(spec: Mapping[Any, Any] | None) -> Spec:
+    """Give a flat `{dotted path: dtype or column}`."""
+    return _flatten(check_instance("spec", {} if spec is None else spec, Mapping), "")
+
+
+def _flatten(spec: Mapping[Any, Any], path: str) -> Spec:
+    flat: Spec = {}
+    for key, value in spec.items():
         here = join(path, key)
         if isinstance(value, Mapping) and here.count(".") < MAX_DEPTH:
-            pins |= check_spec(value, here)
+            flat |= _flatten(value, here)
+        elif isinstance(value, Column):
+            if value.dtype is not None:
+                check_dtype(f"spec[{here!r}].dtype", value.dtype, isinstance(value, Objects))
+            flat[here] = value
         else:
-            pins[here] = _check_dtype(f"spec[{here!r}]", value)
-    return pins
+            flat[here] = check_dtype(f"spec[{here!r}]", value, objects=True)
+    return flat
 
 
-def _check_dtype(name: str, value: Any) -> np.dtype[Any]:
-    error = invalid(name, "a real NumPy dtype, or object", describe(value))
-    try:
-        dtype: np.dtype[Any] = np.dtype(object if value is str else value)
-    except (TypeError, ValueError, RecursionError):
-        raise error from None
-    if value is None or (dtype.kind != "O" and dtype not in REAL_DTYPES):
-        raise error
-    return dtype
-
-
-def pin_of(spec: Spec, path: str) -> np.dtype[Any] | None:
-    """The pin of this field, or else of the nearest container around it."""
+def column_of(spec: Spec, path: str) -> Column | None:
+    """The column that `spec` gives this field, or else the nearest container around it."""
     while path and path not in spec:
         path = path.rpartition(".")[0]
-    return spec.get(path)
+    entry = spec.get(path)
+    if isinstance(entry, np.dtype):
+        return Objects(entry) if entry.hasobject else Dense(entry)
+    return entry
+
+
+def describe_entry(entry: np.dtype[Any] | Column) -> Any:
+    """An entry as plain data, which is equal for entries that store alike."""
+    if isinstance(entry, np.dtype):
+        return entry.name
+    dtype = None if entry.dtype is None else np.dtype(entry.dtype).name
+    return {**entry.settings(), "class": type(entry).__name__, "dtype": dtype}

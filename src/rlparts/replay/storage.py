@@ -1,62 +1,76 @@
-"""A ring of transitions, as one preallocated column a field."""
+"""A ring of transitions, as one preallocated array a field."""
 
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlparts.nest import Node, container_kind, join, list_shape
+from rlparts.nest import Node, container_kind, list_shape, name_of
 from rlparts.replay import fast_path
-from rlparts.replay.encoding import Rows
-from rlparts.replay.fast_path import Writers
-from rlparts.replay.fields import (
-    Field,
-    Misfit,
-    ObjectField,
-    as_rows,
-    copy_of,
-    count_rows,
-    field_for,
-)
-from rlparts.replay.memory import Memory
-from rlparts.replay.priorities import Priorities
+from rlparts.replay.cells import IN_POOL, Cells, extent_of_row
+from rlparts.replay.columns import Objects
+from rlparts.replay.columns.objects import copy_of
+from rlparts.replay.columns.pool import Pool
+from rlparts.replay.fields import Field, Misfit, as_rows, count_rows, field_for
+from rlparts.replay.layout import Layout
+from rlparts.replay.memory import Extent, Memory
 from rlparts.replay.ring import Ring
-from rlparts.replay.spec import Spec, pin_of
-from rlparts.validation import Array, ValidationError, check_count, check_instance, invalid
+from rlparts.replay.spec import Spec, column_of
+from rlparts.validation import Array, ValidationError, invalid
 
 Leaves = dict[str, Any]  # A value for each field, by path.
+Fields = dict[str, Field]
+
+_MAX_WIDENING = 10**9  # In bytes. More is far likelier to be one stray value than to be meant.
+
+
+class Rules(NamedTuple):
+    """What a kind of transition asks of its storage.
+
+    Attributes:
+        design: Checks the first fields, and may give them other columns.
+        tags: An array by slot, which takes a number that comes with each row.
+        optional_parts: The paths at which a first value of None means that there is no field.
+        optional_flags: The paths at which a batch may have one False for all its rows.
+    """
+
+    design: Callable[[Fields], Fields] = dict
+    tags: Array | None = None
+    optional_parts: tuple[str, ...] = ()
+    optional_flags: tuple[str, ...] = ()
+
+
+class Stacked(NamedTuple):
+    """Transitions that were taken apart: their structure, and each field's values."""
+
+    root: Node | None
+    columns: list[tuple[Any, ...]]
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[0]) if self.columns else 0
 
 
 class Storage:
     """Has no fields until the first transition. Not thread-safe: the buffer holds the lock.
 
-    Every change checks all of its input, then allocates whatever must widen, and only then
-    writes, so an error leaves no trace.
+    A write checks all of its input, allocates whatever must widen, encodes, and only then touches
+    a row, so an error leaves no trace.
     """
 
-    def __init__(self, capacity: int, spec: Spec, memory: Memory) -> None:
-        self.ring, self.spec, self.memory = Ring(capacity), spec, memory
-        self.root: Node | None = None
-        self.fields: dict[str, Field] = {}
-        self.relabels = False  # Whether a draw runs a user's functions on what it reads.
-        self.appending_threads: set[int] = set()  # Those inside a subclass's `append`.
-        self._nodes: dict[str, Node] = {}
-        self.priorities: Priorities | None = None
-        self.one, self.many = self._writers(batch=False), self._writers(batch=True)
+    def __init__(self, ring: Ring, spec: Spec, memory: Memory, rules: Rules | None = None) -> None:
+        self.ring, self.spec, self.memory, self.rules = ring, spec, memory, rules or Rules()
+        self.layout = Layout(None, {}, ring, memory)
 
     @property
     def nbytes(self) -> int:
-        nbytes = sum(field.column.nbytes for field in self.fields.values())
-        return nbytes + (self.priorities.nbytes if self.priorities else 0)
+        return sum(cells.nbytes(self.ring) for cells in self.layout.cells.values())
 
-    def rows(self, slots: Array) -> list[Any]:
-        """These slots as a list of transitions."""
-        columns = [field.split(field.take(slots)) for field in self.fields.values()]
-        return list(map(self._build, *columns)) if columns else []
+    # Taking input apart
 
     def structure(self, value: Any, batch: bool, path: str = "") -> Node:
         """Tell the containers of a transition, or of a batch, from its fields."""
@@ -66,177 +80,192 @@ class Storage:
         return root
 
     def is_container(self, path: str) -> bool:
-        return path in self._nodes and path not in self.fields
+        return path in self.layout.nodes and path not in self.layout.fields
 
     def _kind_of(self, path: str, part: Any, batch: bool) -> type[Any] | None:
-        pin = pin_of(self.spec, path)
-        if pin is not None and pin.hasobject:
+        if part is None and path in self.rules.optional_parts and path not in self.spec:
+            return NoneType
+        if isinstance(column_of(self.spec, path), Objects):
             return None
         if path and isinstance(part, list) and not self.is_container(path):
             return None if batch or list_shape(path, part) else list
         return container_kind(part)
 
-    def stack(self, transitions: Iterable[Any]) -> tuple[Node | None, list[Any]]:
+    def stack(self, transitions: Iterable[Any]) -> Stacked:
         """Take transitions apart. It changes nothing, so a slow iterator need not hold the lock."""
         rows: list[list[Any]] = []
-        root = known = self.root
+        layout = self.layout
+        root = layout.root
         for transition in transitions:
             try:
                 root = root or self.structure(transition, batch=False)
-                leaves = self.one.unpack(transition) if known else root.flatten(transition)
+                leaves = layout.unpack(transition) if layout.root else root.flatten(transition)
                 if not isinstance(transitions, (list, tuple)):  # A generator may reuse its arrays.
-                    leaves = [copy_of("transition", leaf) for leaf in leaves]
-            except ValidationError as error:
+                    leaves = list(map(copy_of, leaves))
+            except ValueError as error:
                 raise ValidationError(f"In row {len(rows)}, {error}") from None
             rows.append(leaves)
-        return root, list(zip(*rows, strict=True))
-
-    def check_stacked(self, root: Node | None, columns: list[Any]) -> list[Array]:
-        """Turn what `stack` gave into the checked leaves of one batch; none if it has no rows."""
-        if root is None or not columns:
-            return []
-        if self.root and self.root is not root:  # Another thread has set the structure meanwhile.
-            root, columns = self.root, self.many.unpack(fast_path.builder(root)(*columns))
-        return self._fit(root, dict(zip(root.field_paths(), columns, strict=True)), len(columns[0]))
-
-    def write_batch(self, leaves: list[Array]) -> Array:
-        return self.many.write(leaves) if leaves else _no_ids(leaves)
+        return Stacked(root, list(zip(*rows, strict=True)))
 
     def split(self, columns: Any, path: str = "") -> list[Any]:
         """Turn a batch into transitions. It need not have the structure of the stored ones."""
+        root = self.layout.root if not path else None
         with contextlib.suppress(ValidationError):
-            arrays = self.many.unpack(columns) if self.root and not path else [None]
-            if all(type(array) is np.ndarray for array in arrays):  # So it does have it.
-                return _split(self._build, dict(zip(self.fields, arrays, strict=True)))
+            if root and {np.ndarray}.issuperset(map(type, arrays := root.flatten(columns, True))):
+                return _split(self.layout.build, dict(zip(self.layout.fields, arrays, strict=True)))
         root = self.structure(columns, batch=True, path=path)
-        leaves = dict(zip(root.field_paths(), root.flatten(columns), strict=True))
-        return _split(fast_path.builder(root), leaves)
+        return _split(fast_path.builder(root), _leaves(root, columns, batch=True))
 
-    def update(self, ids: Array, stored: Array | None, values: Mapping[Any, Any]) -> list[str]:
-        """Overwrite fields of those `ids` that the mask `stored` selects. Gives their paths."""
-        if self.root is None:
-            return []
-        leaves = dict(_named_leaves(self._nodes, "", check_instance("values", values, Mapping)))
-        fitted = self._fit(self.root, leaves, len(ids))
-        keep: Any = slice(None) if stored is None else stored
-        if 0 in (ids[1:] > ids[:-1]).tobytes():
-            # Of repeated ids the last wins, which NumPy's assignment does not promise.
-            keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
-            keep = keep if stored is None else keep[stored[keep]]
-        fields, slots = [self.fields[path] for path in leaves], self.ring.slots(ids[keep])
-        encoded = [field.encode(value[keep]) for field, value in zip(fields, fitted, strict=True)]
-        for field, value in zip(fields, encoded, strict=True):
-            field.column[slots] = value
-        return list(leaves)
+    # Fitting. These may change the layout, so they belong inside `trying`.
 
-    def clear(self) -> None:
-        self.ring.floor = self.ring.next_id
-        if self.priorities:
-            self.priorities.clear()
-        for field in self.fields.values():
-            if field.dtype.hasobject:
-                field.column.fill(None)
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[None]:
+        """Take back any change to the fields, if the input is refused after all."""
+        layout = self.layout
+        try:
+            yield
+        except ValidationError:
+            self.layout = layout
+            raise
 
-    def _fit(self, root: Node, leaves: Leaves, rows: int | None) -> list[Any]:
-        if self.fields:
+    def make_fit(self, transition: Any) -> None:
+        """Create or widen the fields, so that `layout.append` takes this transition."""
+        root = self.layout.root or self.structure(transition, batch=False)
+        self._adapt(root, _leaves(root, transition, batch=False), None)
+
+    def fit_batch(self, columns: Any) -> Leaves:
+        """Give the checked leaves of a batch, or none if it has no rows."""
+        with contextlib.suppress(Misfit):
+            return self.layout.fit_batch(columns)
+        root = self.layout.root or self.structure(columns, batch=True)
+        leaves = _leaves(root, columns, batch=True)
+        rows = _count_rows(leaves)
+        return self.fit(root, leaves, rows) if rows else {}  # No rows say nothing about fields.
+
+    def fit_stacked(self, stacked: Stacked) -> Leaves:
+        """Give the checked leaves of what `stack` gave, or none if it has no rows."""
+        root, columns = stacked
+        if root is None or not columns:
+            return {}
+        if self.layout.root not in (None, root):  # Another thread has set the structure meanwhile.
+            return self.fit_stacked(self.stack(list(map(fast_path.builder(root), *columns))))
+        return self.fit(root, dict(zip(root.field_paths(), columns, strict=True)), stacked.rows)
+
+    def fit(self, root: Node, leaves: Leaves, rows: int) -> Leaves:
+        """Check `rows` values for each of some fields."""
+        if fields := self.layout.fields:
             with contextlib.suppress(Misfit):
-                return [self.fields[path].fit(value, rows) for path, value in leaves.items()]
+                return {path: fields[path].fit(value, rows) for path, value in leaves.items()}
         self._adapt(root, leaves, rows)
-        return self._fit(root, leaves, rows)
+        return self.fit(root, leaves, rows)
 
     def _adapt(self, root: Node, leaves: Leaves, rows: int | None) -> None:
-        """Create or widen the fields so that these leaves fit."""
-        fields = dict(self.fields) or self._design(
-            root,
-            {
-                path: value if rows is None else as_rows(path, value)[0]
-                for path, value in leaves.items()
-            },
-        )
+        old, ring = self.layout, self.ring
+        fields = dict(old.fields)
         for path, value in leaves.items():
-            stored = self.ring.stored(fields[path].column) if self.fields else []
+            if not old.root:
+                first = value if rows is None else as_rows(path, value)[0]
+                fields[path] = field_for(path, first, column_of(self.spec, path))
+
+            def stored(path: str = path) -> Iterator[Array]:
+                return (
+                    (values for _, values in old.cells[path].chunks(ring)) if old.root else iter(())
+                )
+
             fields[path] = fields[path].adapted(value, rows, stored)
-        self._install(root, fields)
-
-    def _design(self, root: Node, first: Leaves) -> dict[str, Field]:
-        """Choose the fields, from the first transition's values."""
-        unknown = self.spec.keys() - {node.path for node in root.walk()}
-        if unknown:
-            raise invalid("spec", f"paths among {list(first)}", repr(min(unknown)))
-        return {path: field_for(path, v, pin_of(self.spec, path)) for path, v in first.items()}
-
-    def _install(self, root: Node, fields: dict[str, Field]) -> None:
-        """Give each field a column that holds the stored rows, and write the fast paths."""
-        new = []
-        for path, field in fields.items():
-            if path in self.fields and self.fields[path].dtype == field.dtype:
-                field.column = self.fields[path].column
-            else:
-                new.append(field)
-        columns = self.memory.zeros(*(field.layout(self.ring.capacity) for field in new))
-        for field, column in zip(new, columns, strict=True):
-            field.column = column
-            if self.fields:
-                for span in self.ring.spans(self.ring.first_id, self.ring.count):
-                    column[span] = self.fields[field.path].column[span]
-        self.root, self.fields = root, fields
-        self._nodes = {node.path: node for node in root.walk()}
-        self.read, self._build = fast_path.reader(root, fields), fast_path.builder(root)
-        self.one, self.many = self._writers(batch=False), self._writers(batch=True)
-
-    def _writers(self, batch: bool) -> Writers:
-        owner = weakref.proxy(self)  # A cycle would keep gigabytes until the next collection.
-
-        def adapt(value: Any) -> Writers:
-            return owner._writers_that_fit(value, batch)  # type: ignore[no-any-return]
-
-        if self.root is None:
-            return Writers(list, lambda x: adapt(x).check(x), _no_ids, lambda x: adapt(x).append(x))
-        return fast_path.writers(self.root, self.fields, self.ring, adapt, batch=batch)
-
-    def _writers_that_fit(self, value: Any, batch: bool) -> Writers:
-        root = self.root or self.structure(value, batch)
-        leaves = dict(zip(root.field_paths(), root.flatten(value, batch), strict=True))
-        rows = _count_rows(leaves) if batch else None
-        if rows == 0:  # An empty batch says nothing about the fields.
-            return Writers(list, lambda x: [], _no_ids, _no_ids)
-        self._adapt(root, leaves, rows)
-        return self.many if batch else self.one
-
-    def to_state(self) -> dict[str, Any]:
-        return {
-            "next_id": self.ring.next_id,
-            "count": self.ring.count,
-            "structure": self.root and self.root.to_state(),
-            "fields": {
-                path: {
-                    "shape": list(field.shape),
-                    "dtype": field.dtype.name,
-                    "python": field.python,
-                }
-                for path, field in self.fields.items()
-            },
-            "priorities": self.priorities and self.priorities.to_state(),
-            "data": {path: Rows.of(self.ring.stored(f.column)) for path, f in self.fields.items()},
+        if not old.root:
+            self.check_spec(root)
+            fields = self.rules.design(fields)
+        examples = {
+            path: fields[path].fit([value if rows is None else as_rows(path, value)[0]], 1)
+            for path, value in leaves.items()
+            if path not in old.fields or old.fields[path].dtype != fields[path].dtype
         }
+        self.install(root, fields, {p: extent_of_row(fields[p], v) for p, v in examples.items()})
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        """Fill a new storage from `to_state`."""
-        self.ring.next_id = check_count("next_id", state["next_id"], 0)
-        count = check_count("count", state["count"], 0, self.ring.next_id)
-        self.ring.floor = self.ring.next_id - count
-        if state["fields"]:
-            root, fields = Node.from_state(state["structure"]), {}
-            for path in root.field_paths():
-                saved = state["fields"][path]
-                dtype, pinned = np.dtype(saved["dtype"]), pin_of(self.spec, path) is not None
-                kind = ObjectField if dtype.hasobject else Field
-                fields[path] = kind(path, tuple(saved["shape"]), dtype, pinned, saved["python"])
-            self._install(root, fields)
-            for path, field in self.fields.items():
-                state["data"][path].copy_into(self.ring.stored(field.column))
-        if self.priorities:
-            self.priorities.load(state["priorities"])
+    def check_spec(self, root: Node) -> None:
+        if unknown := self.spec.keys() - {node.path for node in root.walk()}:
+            raise invalid("spec", f"paths among {root.field_paths()}", repr(min(unknown)))
+
+    def install(self, root: Node, fields: Fields, extents: Mapping[str, Extent]) -> None:
+        """Swap in a new layout. The fields in `extents` get new arrays, with the stored rows."""
+        old, ring = self.layout, self.ring
+        self.memory.before_write()
+        sizes = {p: Extent((ring.capacity, *row.shape), row.dtype) for p, row in extents.items()}
+        _check_widening(old, fields, sizes)
+        arrays = dict(zip(sizes, self.memory.zeros(*sizes.values()), strict=True))
+        in_pool = [path for path, row in extents.items() if row is IN_POOL]
+        pool = old.pool or (Pool(self.memory) if in_pool else None)
+        cells = {}
+        for path, field in fields.items():
+            if path not in arrays:
+                cells[path] = Cells(field, old.cells[path].array, old.cells[path].pool)
+                continue
+            cells[path] = new = Cells(field, arrays[path], pool if path in in_pool else None)
+            for slots, values in old.cells[path].chunks(ring) if path in old.cells else ():
+                new.array[slots] = new.encode(values.astype(field.dtype))
+        rules = self.rules
+        self.layout = Layout(root, cells, ring, self.memory, rules.tags, rules.optional_flags)
+
+    # Writing
+
+    def append_slowly(self, transition: Any) -> int:
+        """Store a transition that `layout.append` raised `Misfit` for."""
+        with self.trying():
+            self.make_fit(transition)
+            return self.layout.append(transition, None)
+
+    def encode(self, leaves: Leaves) -> Leaves:
+        """Turn checked leaves into what the cells hold."""
+        self.layout.prepare()
+        return {path: self.layout.cells[path].encode(values) for path, values in leaves.items()}
+
+    def write(self, encoded: Leaves, tags: Array | None = None) -> None:
+        """Store at most `capacity` encoded rows as the next ones."""
+        ring, cells = self.ring, self.layout.cells
+        pairs = [(cells[path].array, values) for path, values in encoded.items()]
+        if tags is not None and self.rules.tags is not None:
+            pairs.append((self.rules.tags, tags))
+        stop = ring.next_id + len(pairs[0][1])
+        ring.first_id = max(ring.first_id, stop - ring.capacity)
+        done = 0
+        for span in ring.spans(ring.next_id, stop):
+            rows = slice(done, done := done + span.stop - span.start)
+            for array, values in pairs:
+                array[span] = values[rows]
+        ring.next_id = stop
+
+    def next_ids(self, leaves: Leaves) -> tuple[Array, int]:
+        """The ids that a checked batch will get, and how many of its rows are too many to hold."""
+        rows = count_in(leaves)
+        ids = np.arange(self.ring.next_id, self.ring.next_id + rows, dtype=np.int64)
+        return ids, max(0, rows - self.ring.capacity)
+
+    def clear(self) -> None:
+        self.ring.first_id = self.ring.next_id
+        for cells in self.layout.cells.values():
+            if cells.array.dtype.hasobject:
+                cells.array.fill(None)
+
+
+def count_in(leaves: Leaves) -> int:
+    """The number of rows in a checked batch."""
+    return len(next(iter(leaves.values()), ()))
+
+
+def _check_widening(old: Layout, fields: Fields, sizes: Mapping[str, Extent]) -> None:
+    added = {
+        p: size.nbytes - old.cells[p].array.nbytes for p, size in sizes.items() if p in old.cells
+    }
+    if sum(added.values()) > _MAX_WIDENING:
+        path = max(added, key=added.__getitem__)
+        expected = f"values that {old.fields[path].dtype} holds"
+        got = f"some that need {fields[path].dtype}, and {sum(added.values()) / 1e9:.1f} GB more"
+        raise invalid(name_of(path), expected, got, "If that is meant, pin the dtype in `spec`.")
+
+
+def _leaves(root: Node, value: Any, batch: bool) -> Leaves:
+    return dict(zip(root.field_paths(), root.flatten(value, batch), strict=True))
 
 
 def _count_rows(leaves: Leaves) -> int:
@@ -252,18 +281,3 @@ def _split(build: fast_path.Function, leaves: Leaves) -> list[Any]:
         return []
     _count_rows(leaves)
     return list(map(build, *map(as_rows, leaves, leaves.values())))
-
-
-def _no_ids(values: Any) -> Array:
-    return np.zeros(0, np.int64)
-
-
-def _named_leaves(nodes: Mapping[str, Node], path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Resolve `{"extras": {"value": v}}` and `{"extras.value": v}` alike."""
-    if isinstance(value, Mapping) and (not path or nodes[path].children):
-        for key, part in value.items():
-            if (child := join(path, key)) not in nodes or (child == path and nodes[path].kind):
-                raise invalid("values", f"paths among {nodes[''].field_paths()}", repr(child))
-            yield from _named_leaves(nodes, child, part)
-    else:
-        yield from zip(nodes[path].field_paths(), nodes[path].flatten(value, True), strict=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from rlparts.replay.memory import Memory
+from rlparts.replay.memory import Extent, Memory
 from rlparts.validation import Array
 
 _LEAF_BITS, _BITS = 3, 4  # Eight leaves are one cache line. Higher levels stay in cache.
@@ -26,18 +26,18 @@ class _Level:
 class SumTree:
     """A parent is always summed afresh from its children, so rounding never accumulates."""
 
-    def __init__(self, size: int, memory: Memory) -> None:
+    def __init__(self, size: int) -> None:
         sizes, bits = [size], list[int]()
         while sizes[-1] > _TOP_SIZE:
             bits.append(_BITS if bits else _LEAF_BITS)
             parents = -(-sizes.pop() >> bits[-1])
             sizes += [parents << bits[-1], parents]
-        self.arrays = memory.zeros(*(((size,), np.float64) for size in sizes))
+        self.arrays = Memory().zeros(*(Extent((size,), np.float64) for size in sizes))
         self.leaves, self._top = self.arrays[0], self.arrays[-1]
         self._levels = list(map(_Level, self.arrays, self.arrays[1:], bits))  # Leaves first.
 
     def set(self, slots: Array, masses: Array) -> None:
-        """Of repeated slots the last wins."""
+        """Give leaves their masses. Of repeated slots the last wins."""
         self.leaves.put(slots, masses)
         for level in self._levels:
             slots = slots >> level.shift

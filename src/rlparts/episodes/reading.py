@@ -1,0 +1,128 @@
+"""Reading through a view: follow links, relabel, and hand the view its window."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rlparts.episodes import trails
+from rlparts.episodes.audit import Audit
+from rlparts.episodes.episode_index import EpisodeIndex
+from rlparts.episodes.hindsight import Hindsight, relabel
+from rlparts.episodes.links import Links
+from rlparts.episodes.starts import StartRule, Starts
+from rlparts.episodes.views import NStep, View
+from rlparts.episodes.window import Trail, Window
+from rlparts.replay.batch import Ids
+from rlparts.replay.layout import Layout
+from rlparts.replay.priorities import Priorities
+from rlparts.validation import Array
+
+_STEPS = View()
+
+
+class Reader:
+    """Holds the indexes that reads derive from the links.
+
+    Each is taken out while it is changed, and put back when it is whole. After a Ctrl-C in between,
+    the next read finds none and builds it again.
+    """
+
+    def __init__(
+        self, links: Links, priorities: Priorities | None, hindsight: Hindsight | None
+    ) -> None:
+        self._links, self._priorities, self.hindsight = links, priorities, hindsight
+        self.audit = Audit()
+        self._starts: Starts | None = None
+        self._index: EpisodeIndex | None = None
+
+    def can_fail(self, view: View | None) -> bool:
+        return self.hindsight is not None or (view is not None and type(view) is not NStep)
+
+    def follows_links(self, view: View | None, relabels: bool) -> bool:
+        if relabels and self.hindsight is not None:
+            return True
+        return view is not None and bool(view.length != 1 or view.before or view.across_episodes)
+
+    def drawable(self, view: View | None, linked: Callable[[], Links]) -> Ids | None:
+        """The steps that can start a window, or None if all can. The priorities learn of them."""
+        if view is None or (view.pad and view.stride == 1):
+            self._starts = None
+            if self._priorities:
+                self._priorities.restrict(None, 0)
+            return None
+        rule = StartRule(1 if view.pad else view.length or 1, view.stride, view.across_episodes)
+        links = linked()
+        starts, self._starts = self._starts, None
+        if starts is None or starts.rule != rule:
+            starts, changed_from = Starts(links, rule), 0
+            starts.catch_up()
+        else:
+            changed_from = starts.catch_up()
+        if self._priorities:
+            self._priorities.restrict(starts.ids, changed_from)
+        self._starts = starts
+        return starts.ids
+
+    def why_not_all(self, view: View | None) -> str:
+        view, reasons = view or _STEPS, []
+        if not view.pad:
+            where = "on its stream" if view.across_episodes else "in its episode"
+            reasons.append(f"With pad=False, a step needs {view.length} stored steps {where}.")
+        if view.stride > 1:
+            reasons.append(f"With stride={view.stride}, that must divide its place in its episode.")
+        return " ".join(reasons)
+
+    def read(
+        self, layout: Layout, view: View | None, ids: Ids, rng: np.random.Generator | None
+    ) -> tuple[Any, Ids]:
+        """Give `Batch.data` and `Batch.ids`. With no `rng`, goals stay as they were stored."""
+        view, links = _STEPS if view is None else view, self._links
+        across, drawn = view.across_episodes, ids % links.ring.capacity
+        slots = trails.forward(links.onward if across else links.successor, drawn, view.length)
+        if view.before:
+            slots = np.hstack([trails.backward(links, drawn, view.before, across), slots])
+        trail = Trail(slots, view.before, {})
+        if self.hindsight is not None and rng is not None:
+            trail = relabel(
+                self.hindsight, layout, links, self._episode_index(), trail, across, rng
+            )
+        if across:
+            trail = self._with_every_end_flagged(layout, trail)
+        window = Window(layout, links.ring, trail)
+        shown_ids = window.ids if view.step_ids else ids  # First, as a view may change the mask.
+        return view.read(window), shown_ids
+
+    def _with_every_end_flagged(self, layout: Layout, trail: Trail) -> Trail:
+        """Within one window, only a flag can show where an episode ends."""
+        links, slots = self._links, trail.slots
+        ends = (links.successor.take(slots) == slots).nonzero()
+        terminated = trail.replaced.get("terminated")
+        flagged = (
+            layout.cells["terminated"].take(slots[ends]) if terminated is None else terminated[ends]
+        )
+        unflagged = ~np.logical_or(flagged, links.is_open_head(slots[ends]))
+        truncated = layout.cells["truncated"].take(slots)
+        truncated[ends[0][unflagged], ends[1][unflagged]] = True
+        return Trail(slots, trail.before, {**trail.replaced, "truncated": truncated})
+
+    def _episode_index(self) -> EpisodeIndex:
+        index, self._index = self._index or EpisodeIndex(self._links), None
+        index.catch_up()
+        self._index = index
+        return index
+
+    @contextlib.contextmanager
+    def splitting(self, slots: Array) -> Iterator[None]:
+        """Surround a change that ends episodes in the middle, at the steps in these slots."""
+        if not len(slots):
+            yield
+            return
+        ring, index, self._index, self._starts = self._links.ring, self._index, None, None
+        yield
+        if index:
+            index.split(ring.indices(slots) + ring.first_id)
+            self._index = index

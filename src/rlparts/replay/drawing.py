@@ -1,0 +1,92 @@
+"""A draw: ask the sampler, read the rows, and pass them through `on_sample`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rlparts.replay.batch import Batch, Ids, shared_ones
+from rlparts.replay.contents import Contents
+from rlparts.replay.samplers import BUILT_IN_DRAWS, IntegerSeed, Sampler, checked_draw
+from rlparts.validation import ValidationError, invalid
+
+OnSample: TypeAlias = Callable[[Any, np.random.Generator], Any]
+
+
+def draw(
+    contents: Contents,
+    sampler: Sampler,
+    size: int,
+    rng: np.random.Generator,
+    on_sample: OnSample | None,
+    as_list: bool,
+) -> Batch[Any]:
+    """Draw `size` rows. With `as_list`, `Batch.data` is a list of them, by ascending id."""
+    ring, drawable = contents.storage.ring, contents.drawable()
+    count = ring.next_id - ring.first_id if drawable is None else len(drawable)
+    built_in = type(sampler).draw in BUILT_IN_DRAWS
+    # An error must leave `rng` as it was. Only users' code can fail after numbers were drawn.
+    can_fail = not built_in or on_sample is not None or contents.reads_can_fail
+    before = rng.bit_generator.state if can_fail else None
+    try:
+        if not count:
+            raise invalid("batch_size", "at most the rows there are", "an empty buffer")
+        if built_in:
+            indices, weights = sampler.draw(count, size, rng, contents.priorities)
+        else:
+            indices, weights = checked_draw(sampler, count, size, rng, contents.priorities)
+        ids = indices + ring.first_id if drawable is None else drawable[indices]
+        if as_list or type(rng) is IntegerSeed:
+            order = ids.argsort(kind="stable")
+            ids, weights = ids[order], None if weights is None else weights[order]
+        return read(contents, ids, weights, rng, on_sample, as_list)
+    except BaseException as error:
+        if before is not None:
+            rng.bit_generator.state = before
+        too_few = count < min(size, ring.count) and str(error).startswith("batch_size")
+        if too_few and isinstance(error, ValidationError):
+            expected = f"at most the {count} rows that can be drawn, of {ring.count} stored"
+            raise invalid("batch_size", expected, str(size), contents.why_not_all()) from None
+        raise
+
+
+def read(
+    contents: Contents,
+    ids: Ids,
+    weights: Any,
+    rng: np.random.Generator,
+    on_sample: OnSample | None,
+    as_list: bool = False,
+) -> Batch[Any]:
+    """Make a batch of the rows that were chosen, and count them as drawn."""
+    storage = contents.storage
+    if as_list and on_sample is None and contents.reads_rows_as_stored:
+        data, shown_ids = storage.layout.rows(ids % storage.ring.capacity), ids
+    else:
+        data, shown_ids = contents.read(ids, rng)
+        if on_sample is not None and (data := on_sample(data, rng)) is None:
+            raise invalid("on_sample", "a function that returns the batch", "one that gave None")
+        if as_list:
+            data = storage.layout.split(data, len(ids))
+    contents.draws.note(ids, storage.ring.next_id)
+    return Batch(data, shown_ids, shared_ones(len(ids)).copy() if weights is None else weights)
+
+
+class Epoch:
+    """The ids that could be drawn when it began, shuffled, and handed out a batch at a time."""
+
+    def __init__(self, contents: Contents, window: int | None, rng: np.random.Generator) -> None:
+        ring, drawable = contents.storage.ring, contents.drawable()
+        ids = np.arange(ring.first_id, ring.next_id) if drawable is None else drawable
+        self._left = ids[-(window or len(ids)) :].astype(np.int64)
+        rng.shuffle(self._left)
+
+    def next_ids(self, contents: Contents, size: int) -> Ids:
+        """Give the next `size` ids that are still stored, or all that remain."""
+        ring, ids = contents.storage.ring, self._left[:0]
+        while len(self._left) and (missing := size - len(ids)):
+            more, self._left = self._left[:missing], self._left[missing:]
+            ids = np.concatenate([ids, more[(more >= ring.first_id) & (more < ring.next_id)]])
+        return ids

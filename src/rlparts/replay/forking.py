@@ -1,0 +1,73 @@
+"""Keeps buffers usable in a forked child, whatever other threads were doing at the fork."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any, Protocol
+
+from rlparts.replay.contents import Contents
+
+# A call that takes longer than this is a save or the like, which a fork can safely come between.
+_PATIENCE_SECONDS = 1
+
+
+class Locked(Protocol):
+    _lock: Any
+    _contents: Contents
+
+
+_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_held_by_thread: dict[int, list[Any]] = {}
+
+
+def new_lock(buffer: Locked) -> Any:
+    """Give a lock for `buffer`, which forks will wait for and then replace."""
+    _buffers[id(buffer)] = buffer
+    return threading.RLock()
+
+
+class _ReaderOfSharedFiles:
+    """The lock of a buffer whose files are the parent's. Each call ends with a check of them."""
+
+    def __init__(self, buffer: Locked) -> None:
+        self._buffer, self._lock = weakref.proxy(buffer), threading.RLock()
+        self.acquire, self.release = self._lock.acquire, self._lock.release
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+        self._buffer._contents.storage.memory.after_read()
+
+
+def _alive() -> list[Locked]:
+    found = (reference() for reference in _buffers.valuerefs())
+    return [buffer for buffer in found if buffer is not None and hasattr(buffer, "_contents")]
+
+
+def _wait_for_calls() -> None:
+    held = _held_by_thread[threading.get_ident()] = []
+    for lock in [buffer._lock for buffer in _alive()]:
+        if lock.acquire(timeout=_PATIENCE_SECONDS):
+            held.append(lock)
+
+
+def _go_on() -> None:
+    for lock in _held_by_thread.pop(threading.get_ident(), ()):
+        lock.release()
+
+
+def _replace_locks() -> None:
+    _go_on()
+    for buffer in _alive():
+        shares_files = buffer._contents.storage.memory.is_inherited
+        buffer._lock = _ReaderOfSharedFiles(buffer) if shares_files else threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_wait_for_calls, after_in_parent=_go_on, after_in_child=_replace_locks
+    )
