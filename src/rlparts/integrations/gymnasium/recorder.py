@@ -7,7 +7,7 @@ import inspect
 import os
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, TypeAlias
 
 from rlparts.episodes.buffer import EpisodeBuffer
@@ -50,13 +50,16 @@ class Recorder:
             remedy = "Record the vector env, or pass a writer of an Inbox."
             raise invalid("buffer", "a writer, in a worker of a vector env", got, remedy)
 
-    def _begin_reset(self, env_ids: list[int]) -> None:
+    def _begin_reset(self, env_ids: list[int], flagged: Container[int] = ()) -> None:
+        """Take the streams of these envs. The last stored steps of the `flagged` were ends."""
         if self._process != os.getpid():
             if _vector_env_caller():
                 self._refuse_a_copied_buffer()
             self._process = os.getpid()
         self._fault = UNFINISHED
-        self._end_episodes(env_ids)
+        # `end_episode` would make the buffer link its steps now, and not in bulk at the next read.
+        stores_flags = type(self._buffer).append is EpisodeBuffer.append
+        self._end_episodes(i for i in env_ids if not (stores_flags and i in flagged))
         for stream in (self._first_stream + env_id for env_id in env_ids):
             if (owner := _OWNERS.get((id(self._buffer), stream))) is not self:
                 if owner is not None:

@@ -11,6 +11,8 @@ from rlparts.episodes.step import Step
 from rlparts.integrations.gymnasium.copies import copy_value
 from rlparts.integrations.gymnasium.recorder import UNFINISHED, Destination, Recorder, wrappers_of
 
+_ENDED = "one after the episode ended"
+
 
 class SingleRecorder(Recorder, gym.Wrapper[Any, Any, Any, Any]):
     """What `record` gives for a single env."""
@@ -30,7 +32,7 @@ class SingleRecorder(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset the env, and end its open episode with no flag."""
-        self._begin_reset([0])
+        self._begin_reset([0], flagged=[0] if self._fault == _ENDED else ())
         obs, info = self.env.reset(seed=seed, options=options)
         self._obs, self._restarting = copy_value(obs), False
         self._fault = ""
@@ -72,5 +74,5 @@ class SingleRecorder(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         finally:
             if not stored:  # Nothing may link across the gap.
                 self._end_episodes([0])
-            self._fault = "one after the episode ended" if over else ""
+            self._fault = _ENDED if over else ""
         return result

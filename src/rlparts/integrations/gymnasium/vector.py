@@ -84,7 +84,9 @@ class VectorRecorder(BatchRecorder):
         """Reset all envs, or those of `options["reset_mask"]`, and end their open episodes."""
         mask = autoreset.reset_mask(options, self.num_envs)
         self._check_reset(mask)
-        self._begin_reset(np.flatnonzero(mask).tolist())
+        sure = not (self._fault or self._flags_may_differ)
+        flagged = np.flatnonzero(self._waiting_mask() & sure).tolist()
+        self._begin_reset(np.flatnonzero(mask).tolist(), set(flagged))
         with self._watch.watching() if self._watch else contextlib.nullcontext():
             obs, info = self.env.reset(seed=seed, options=options)
         self._obs = copy_batch("obs", self._one_obs, obs)
