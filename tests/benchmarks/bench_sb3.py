@@ -13,14 +13,15 @@ EPISODE = 250
 
 
 def rollout(floats, n_envs, steps):
-    """Give `[steps, n_envs, ...]` arguments of `add`. Episodes are whole, so they can repeat."""
+    """Give `[steps, n_envs, ...]` arguments of `add`. The last step leads to the first."""
     rng = np.random.default_rng(0)
-    obs = rng.random((steps + 1, n_envs, floats), np.float32)
+    obs = np.tile(rng.random((EPISODE, n_envs, floats), np.float32), (steps // EPISODE, 1, 1))
     action = rng.integers(2, size=(steps, n_envs))
     reward = rng.random((steps, n_envs), np.float32)
     done = np.zeros((steps, n_envs), bool)
-    done[EPISODE - 1 :: EPISODE] = True
-    return obs[:-1], obs[1:], action, reward, done
+    for env in range(n_envs):  # The envs end at different steps.
+        done[env * 7 % EPISODE :: EPISODE, env] = True
+    return obs, np.roll(obs, -1, 0), action, reward, done
 
 
 def build(kind, floats, n_envs, options):
@@ -33,11 +34,10 @@ def full_adapter(floats, n_envs, **options):
     from rlparts.integrations.sb3 import SB3ReplayBuffer
 
     replay = build(SB3ReplayBuffer, floats, n_envs, options)
-    replay.add(*next(calls(floats, n_envs)))
     columns = rollout(floats, n_envs, 1000)
     obs, next_obs, action, reward, done = (c.reshape(-1, *c.shape[2:]) for c in columns)
     steps, streams = rlparts.Step(obs, action, reward, next_obs, done), np.arange(len(obs)) % n_envs
-    for _ in range(ROWS // len(obs)):
+    for _ in range(ROWS // len(obs) + 1):
         replay.buffer.append_batch(steps, streams)
     return replay
 
@@ -48,7 +48,7 @@ def full_stock(floats, n_envs, **options):
     stock = build(NStepReplayBuffer if options else ReplayBuffer, floats, n_envs, options)
     arrays = stock.observations, stock.next_observations, stock.actions, stock.rewards, stock.dones
     for array, column in zip(arrays, rollout(floats, n_envs, 1000), strict=True):
-        array.reshape(-1, column.size)[:] = column.ravel()
+        array[:] = np.resize(column, array.shape)
     stock.timeouts[:] = 0  # Untouched pages would all be one cached page of zeros.
     stock.full = True
     return stock
@@ -65,7 +65,14 @@ def sampling(batch_size, replay, arguments):
 
 
 def adding(replay, arguments):
-    return lambda: replay.add(*next(arguments))
+    """The draw makes the adapter do the linking that it has put off."""
+
+    def run():
+        for _ in range(100):
+            replay.add(*next(arguments))
+        replay.sample(1)
+
+    return run
 
 
 def dqn_step(replay, arguments):
@@ -78,25 +85,27 @@ def dqn_step(replay, arguments):
 
 
 def beside_stock(workloads, floats, n_envs=1, **options):
-    """`workloads` holds a name, a function that makes the timed call, and a goal."""
+    """`workloads` holds names, and functions that make the timed call."""
     sides = load({"SB3ReplayBuffer": full_adapter, "SB3": full_stock}, floats, n_envs, **options)
-    for name, make_call, goal in workloads if len(sides) == 2 else ():
+    for name, make_call in workloads if len(sides) == 2 else ():
         ours, stock = (make_call(side, calls(floats, n_envs)) for side in sides.values())
         envs = f", {n_envs} envs" if n_envs > 1 else ""
         label = f"SB3 adapter: {name}, {floats} floats{envs}"
-        yield compare(label, ours, {"SB3": stock}, goal=goal)
+        yield compare(label, ours, {"SB3": stock})
 
 
 @benchmark
 def adapter():
-    samples = [(f"`sample({size})`", partial(sampling, size), "2×") for size in (32, 256)]
-    step, add = ("4 `add` and `sample(32)`", dqn_step, "1×, aim 2×"), ("`add`", adding, "")
+    samples = [(f"`sample({size})`", partial(sampling, size)) for size in (32, 256)]
+    step, add = ("4 `add` and `sample(32)`", dqn_step), ("100 `add` and `sample(1)`", adding)
     yield from beside_stock([*samples, step, add], 4)
     yield from beside_stock([*samples, step], 17)
     yield from beside_stock([*samples, step], 376)
-    yield from beside_stock([add, step], 17, n_envs=8)
-    three_steps = "3-step `sample(256)`", partial(sampling, 256), "2×"
+    for n_envs in 4, 8, 24:
+        yield from beside_stock([add, step], 17, n_envs=n_envs)
+    three_steps = "3-step `sample(256)`", partial(sampling, 256)
     yield from beside_stock([three_steps], 17, n_steps=3, gamma=0.99)
+    yield from beside_stock([(f"3-step, {add[0]}", adding)], 17, n_envs=8, n_steps=3, gamma=0.99)
 
 
 def conversions(batch):

@@ -17,6 +17,7 @@ from rlparts import (
     Sequences,
     ValidationError,
 )
+from rlparts.nest import map_leaves
 
 pytest.importorskip("stable_baselines3")
 import gymnasium as gym
@@ -96,9 +97,13 @@ def filled(calls, pair=SPACES["box"], kind=SB3ReplayBuffer, **options):
     return replay
 
 
+def oldest_first(replay, env=None):
+    samples, ids, _ = replay.sample_batch(len(replay.buffer), env)
+    return map_leaves(lambda _, tensor: tensor[ids.argsort()], samples)
+
+
 def every_row(calls, pair=SPACES["box"], env=None, **options):
-    replay = filled(calls, pair, sampler=EveryRow(), **options)
-    return replay.sample(len(replay.buffer), env)
+    return oldest_first(filled(calls, pair, sampler=EveryRow(), **options), env)
 
 
 def every_stock_row(stock, env, monkeypatch):
@@ -183,7 +188,7 @@ def test_other_forms_of_input_give_the_same_rows(change, n_envs):
     replay = SB3ReplayBuffer(30 * n_envs, *SPACES["box"], "cpu", n_envs, sampler=EveryRow())
     for *arrays, infos in calls:
         replay.add(*map(change, arrays), tuple(infos))
-    assert_same(replay.sample(30 * n_envs), every_row(calls))
+    assert_same(oldest_first(replay), every_row(calls))
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])
