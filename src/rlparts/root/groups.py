@@ -14,7 +14,7 @@ from rlparts.validation import Array
 
 
 class Groups(NamedTuple):
-    """Says which group each value is in. No group is empty."""
+    """Says which group each value is in."""
 
     sizes: Array  # [N]
     owners: Array  # [E], ascending.
@@ -30,7 +30,7 @@ class Groups(NamedTuple):
 
     def total(self, values: Array) -> Array:
         """Sum `[E]` to `[N]`."""
-        return np.bincount(self.owners, values).astype(np.float64, copy=False)
+        return np.bincount(self.owners, values, len(self.sizes))
 
     def greatest(self, values: Array, at_least: float = -np.inf) -> Array:
         """Give each group's greatest value: `[E]` to `[N]`."""

@@ -89,11 +89,19 @@ def draw_candidates(
     batch, width = legal.shape[:-1], legal.shape[-1]
     scores = np.full(legal.shape, -math.inf)
     scores.ravel()[legal.index] = np.maximum(logits, _LEAST_LOGIT) + gumbel_scale * noise
-    top = (-scores).argsort(kind="stable")[..., :max_considered]
-    places = np.sort(top) + np.arange(0, scores.size, width).reshape(*batch, 1)
+    places = _top_places(scores, min(max_considered, width))
     counts = np.minimum(legal.counts, max_considered).ravel().tolist()
     schedules = np.array([halving_schedule(count, simulations) for count in counts], np.intp)
     return Candidates(places, scores.take(places), schedules.reshape(*batch, simulations))
+
+
+def _top_places(scores: Floats, count: int) -> Array:
+    """Give where each root's `count` greatest scores are. A tie goes to the lower action."""
+    cutoff = np.partition(scores, -count)[..., -count, None]
+    above, level = scores > cutoff, scores == cutoff
+    room = count - above.sum(-1, keepdims=True)
+    places = np.flatnonzero(above | (level & (level.cumsum(-1) <= room)))
+    return places.reshape(*scores.shape[:-1], count)
 
 
 def temper(scores: Floats, logits: Floats, temperature: ArrayLike) -> Floats:
@@ -106,20 +114,28 @@ def temper(scores: Floats, logits: Floats, temperature: ArrayLike) -> Floats:
     return tempered
 
 
+class Gains(NamedTuple):
+    """The logits that Q adds."""
+
+    per_action: Floats  # [E]
+    greatest: Floats  # [N]
+
+
 def q_gains(
     groups: Groups,
     priors: Floats,
     visits: Floats,
     q_values: Floats,
     values: Floats,
+    node_visits: Floats,
     *,
     actions: int,
     c_visit: float,
     c_scale: float,
-) -> Floats:
+) -> Gains:
     """Give the logits that Q adds to each action, less what it adds to an unvisited one.
 
-    An unvisited action's Q is `(value + N * mean Q) / (N + 1)`, where N is the node's visits and
+    An unvisited action's Q is `(value + n * mean Q) / (n + 1)`, where n is the node's visits and
     the mean over its visited actions is weighted by their priors. Each node's Q is then rescaled
     to a range of `(c_visit + most visits) * c_scale`.
 
@@ -127,21 +143,21 @@ def q_gains(
         groups: The node of each listed action. Unvisited actions need not be listed.
         priors, visits, q_values: `[E]`. Priors are at least `LEAST_PRIOR`, and Q is finite.
         values: `[N]`, the network's value of each node.
+        node_visits: `[N]`, n + 1.
         actions: How many actions a node has, listed or not.
         c_visit, c_scale: As for `GumbelRoot`.
     """
-    visited = np.minimum(visits, 1.0)
+    visited = np.sign(visits)
     weights = priors * visited
-    mass = np.maximum(groups.total(weights), LEAST_PRIOR)
-    done = groups.total(visits)
-    mixed = (values + done * (groups.total(weights * q_values) / mass)) / (done + 1)
-    gains: Floats = q_values - groups.spread(mixed)
+    mean = groups.total(weights * q_values) / np.maximum(groups.total(weights), LEAST_PRIOR)
+    gains: Floats = q_values - groups.spread(mean + (values - mean) / node_visits)
     gains *= visited
     high, low = groups.greatest(gains), groups.least(gains)
     # The gain of 0 widens the range wherever an action is not listed.
     span = np.where(groups.sizes < actions, np.maximum(high, 0) - np.minimum(low, 0), high - low)
-    gains *= groups.spread((c_visit + groups.greatest(visits)) * c_scale / np.maximum(span, 1e-8))
-    return gains
+    scale = (c_visit + groups.greatest(visits, 0)) * c_scale / np.maximum(span, 1e-8)
+    gains *= groups.spread(scale)
+    return Gains(gains, high * scale)
 
 
 @attrs.define(init=False, eq=False, repr=False, slots=False)
@@ -294,12 +310,13 @@ class GumbelRoot(Subclassable):
         too_large = extreme(visits) > MAX_VISITS or extreme(abs(q_values)) > LARGE
         if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
             self._refuse(as_floats("visits", all_visits), as_floats("q_values", all_q))
-        gains = q_gains(
+        gains, _ = q_gains(
             _even_groups(self._value.size, visits.shape[-1]),
             self._priors.ravel(),
             visits.ravel(),
             q_values.ravel(),
             self._value.ravel(),
+            visits.sum(-1).ravel() + 1,
             actions=shape[-1],
             c_visit=self._c_visit,
             c_scale=self._c_scale,

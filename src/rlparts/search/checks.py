@@ -12,6 +12,7 @@ from rlparts.root.legal import BOUNDED, LARGE, Floats, LegalActions
 from rlparts.validation import Array, as_array, as_mask, check_shape, invalid
 
 T = TypeVar("T")
+_ALL = slice(None)
 
 
 def require_roots(name: str, ok: Array, expected: str, got: Array | str, remedy: str = "") -> None:
@@ -37,12 +38,14 @@ class LegalEdges(LegalActions):
         require_roots(name, ok, expected, got, remedy)
 
 
-def one_per_root(name: str, value: ArrayLike, roots: int) -> Array:
-    """Accept `[B]`, or `[B, 1]` as a value head gives it."""
+def one_per_root(name: str, value: ArrayLike, roots: int, or_one: bool = False) -> Array:
+    """Accept `[B]`, `[B, 1]` as a value head gives it, and if `or_one` also one number."""
     array = as_array(name, value)
-    if array.shape == (roots, 1):
-        return array[:, 0]
-    return check_shape(name, array, (roots,), "Give one number for each root.")
+    if array.shape == (roots,) or (or_one and not array.ndim):
+        return array
+    if array.shape != (roots, 1):
+        raise invalid(name, f"shape ({roots},), one number for each root", f"shape {array.shape}")
+    return array[:, 0]
 
 
 def check_values(values: Array, name: str = "values") -> None:
@@ -51,12 +54,14 @@ def check_values(values: Array, name: str = "values") -> None:
 
 
 class Outcomes(NamedTuple):
-    """What one simulation found in each tree, all `[B]`."""
+    """What one simulation found in each tree."""
 
-    values: Floats  # 0 at an end.
-    rewards: Floats
-    discounts: Floats
-    live: Array  # False at an end.
+    values: Floats  # [B], and 0 at an end.
+    rewards: Floats  # [B]
+    discounts: Floats  # [B]
+    new: Array  # [B]: whether the edge was unvisited.
+    live: Array | slice  # Picks the trees that did not reach an end.
+    ends: Array  # The others' numbers.
 
 
 def check_outcomes(
@@ -66,27 +71,28 @@ def check_outcomes(
     roots = len(unvisited)
     numbers = np.empty((3, roots))
     numbers[0] = one_per_root("values", values, roots)
-    for row, name, given, default in (1, "rewards", rewards, 0), (2, "discounts", discounts, 1):
-        array = as_array(name, default if given is None else given)
-        numbers[row] = one_per_root(name, array, roots) if array.ndim else array
+    numbers[1] = 0 if rewards is None else one_per_root("rewards", rewards, roots, True)
+    numbers[2] = 1 if discounts is None else one_per_root("discounts", discounts, roots, True)
     live = np.logical_and(unvisited, numbers[2])
-    if np.count_nonzero(live) < roots:
-        numbers[0][~live] = 0
+    ends = (~live).nonzero()[0]
+    if len(ends):
+        numbers[0, ends] = 0
     sizes = abs(numbers)
     if roots and not (sizes.item(sizes.argmax()) <= LARGE and sizes[2, sizes[2].argmax()] <= 1):
         require_roots("discounts", sizes[2] <= 1, "numbers from -1 to 1", numbers[2])
         check_values(numbers[0])
         check_values(numbers[1], "rewards")
-    return Outcomes(numbers[0], numbers[1], numbers[2], live)
+    return Outcomes(
+        numbers[0], numbers[1], numbers[2], unvisited, live if len(ends) else _ALL, ends
+    )
 
 
 def legal_priors(
-    priors: Array, legal_mask: ArrayLike | None, live: Array, zero_mass_ok: bool
+    priors: Array, legal_mask: ArrayLike | None, ends: Array, zero_mass_ok: bool
 ) -> tuple[LegalEdges, Floats]:
     """Give the legal actions and their `[L]` probabilities. An end gets one action, unused."""
     mask = np.ones(priors.shape, bool) if legal_mask is None else as_array("legal_mask", legal_mask)
     check_shape("legal_mask", mask, priors.shape, "It must match priors.")
-    ends = (~live).nonzero()[0]
     if len(ends):
         mask = mask.copy()
         mask[ends] = 0

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlparts.root.groups import Groups
-from rlparts.root.legal import LARGE, SMALL, Floats, LegalActions, extreme, sum_actions
+from rlparts.root.legal import LARGE, SMALL, Floats, LegalActions, extreme
 from rlparts.search.checks import Outcomes, allocate
 from rlparts.validation import Array
 
@@ -32,13 +32,16 @@ class EdgeTable(NamedTuple):
     prior: Floats
     visits: Floats
     q: Floats
+    below: Floats  # The child's raw value plus each return through it: `visits` terms in all.
     reward: Floats  # 0 while there is no child.
     discount: Floats  # 1 while there is no child.
 
     @classmethod
-    def zeros(cls, count: int) -> EdgeTable:
-        """Make room for `count` edges."""
-        return cls(*np.zeros((4, count), np.intp), *np.zeros((5, count)))
+    def blank(cls, count: int) -> EdgeTable:
+        """Give `count` edges that are unvisited, and belong to no node yet."""
+        table = cls(*np.zeros((4, count), np.intp), *np.zeros((6, count)))
+        table.child[:], table.choice[:], table.discount[:] = NO_NODE, np.arange(count), 1
+        return table
 
 
 class NodeTable(NamedTuple):
@@ -47,7 +50,6 @@ class NodeTable(NamedTuple):
     limit: Array  # How many edges `open_best` may give it: usually its legal actions.
     opened: Array
     raw_value: Floats
-    value: Floats  # The mean of `raw_value` and of each return through the node.
     total: Floats  # A slot's weight, divided by this, is a prior.
     rest: Floats  # The summed priors of the actions that are not open. Not kept at roots.
     scored_span: Floats  # The width of the tree's bounds on Q when the node last chose.
@@ -55,7 +57,7 @@ class NodeTable(NamedTuple):
     @classmethod
     def zeros(cls, count: int) -> NodeTable:
         """Make room for `count` nodes."""
-        return cls(*np.zeros((2, count), np.intp), *np.zeros((5, count)))
+        return cls(*np.zeros((2, count), np.intp), *np.zeros((4, count)))
 
 
 class SlotTable(NamedTuple):
@@ -81,27 +83,25 @@ class Places(NamedTuple):
 
 
 class Forest:
-    """B trees with room for so many nodes and edges in all. Its roots are yet to be staged."""
+    """B trees, with room for `nodes` nodes in all, and for `edges` until more are needed."""
 
     def __init__(self, roots: int, actions: int, width: int, nodes: int, edges: int) -> None:
         self.roots, self.actions = roots, actions
         self.root_ids = np.arange(roots)
         self.edges, self.nodes, self.slots = _tables(nodes, edges, width, actions)
         self.node_count, self.edge_count = 0, roots
-        self.edges.child[:roots] = self.root_ids
-        self.edges.visits[:roots] = 1
 
-    def stage_all_legal(self, priors: Array, live: Array) -> bool:
+    def stage_all_legal(self, priors: Array, ends: Array) -> bool:
         """Like `stage`, for ordinary `[B, A]` weights with no mask. Says whether they were."""
         self._widen(self.actions)
         new = slice(self.node_count, self.node_count + self.roots)
         weights = self.slots.weight[new]
         weights[:] = priors
-        if np.count_nonzero(live) < self.roots:
-            weights[~live] = 1
+        if len(ends):
+            weights[ends] = 1
         if not extreme(weights) < LARGE:
             return False
-        totals = sum_actions(weights)[:, 0]
+        totals = np.add.reduceat(weights.ravel(), np.arange(0, weights.size, self.actions))
         self.nodes.total[new], self.nodes.limit[new] = totals, self.actions
         self.slots.action[new] = np.arange(self.actions, dtype=self.slots.action.dtype)
         return not self.roots or totals.item(totals.argmin()) > SMALL
@@ -123,21 +123,25 @@ class Forest:
         """Make the staged nodes part of the forest, and give their ids."""
         first, self.node_count = self.node_count, self.node_count + self.roots
         new = slice(first, self.node_count)
-        self.nodes.raw_value[new] = self.nodes.value[new] = values
-        self.nodes.rest[new] = 1
-        return self.root_ids + first
+        self.nodes.raw_value[new], self.nodes.rest[new] = values, 1
+        return np.arange(first, self.node_count)
+
+    def add_roots(self, values: Floats) -> Places:
+        """Make the first staged nodes the roots."""
+        self.edges.child[: self.roots] = self.add_staged(values)
+        self.edges.visits[: self.roots], self.edges.below[: self.roots] = 1, values
+        return Places(self.root_ids, self.root_ids)
 
     def open(self, nodes: Array, slots: Array, ranks: Array | None = None) -> Array:
         """Make an edge of one slot of each node. A node that repeats has `ranks` 0, 1, 2, ..."""
         new = slice(self.edge_count, self.edge_count + len(nodes))
         if new.stop > len(self.edges.prior):
-            self._grow_edges(2 * new.stop)
+            self._grow_edges(new.stop + new.stop // 2)
         edges, table, ids = self.edges, self.nodes, np.arange(new.start, new.stop)
         rows = nodes * self.slots.weight.shape[1]
         cells = rows + slots
         edges.prior[new] = priors = self.slots.weight.take(cells) / table.total.take(nodes)
         edges.action[new], edges.parent[new] = self.slots.action.take(cells), nodes
-        edges.child[new], edges.choice[new], edges.discount[new] = NO_NODE, ids, 1
         self.slots.weight.ravel()[cells] = _TAKEN
         opened = table.opened.take(nodes) if ranks is None else table.opened.take(nodes) + ranks
         self.slots.edges.ravel()[rows + opened] = ids
@@ -181,20 +185,23 @@ class Forest:
         cells += np.arange(len(cells))
         return groups, self.slots.edges.take(cells).astype(np.intp)
 
-    def by_action(self, nodes: Array, per_edge: Array, fill: float = 0) -> Array:
-        """Lay a column of the edge table out as `[N, A]`, with `fill` where no edge is open."""
+    def by_action(self, nodes: Array, column: Floats) -> Floats:
+        """Lay a column of the edge table out as `[N, A]`, with 0 where no edge is open."""
         groups, edges = self.edges_of(nodes)
-        dense = np.full((len(nodes), self.actions), fill, per_edge.dtype)
-        dense[groups.owners, self.edges.action.take(edges)] = per_edge.take(edges)
+        dense = np.zeros((len(nodes), self.actions))
+        dense[groups.owners, self.edges.action.take(edges)] = column.take(edges)
         return dense
 
     def priors_of(self, nodes: Array) -> tuple[Floats, Array]:
         """Give the `[N, A]` priors and legal mask of `nodes`."""
-        priors, weights = self.by_action(nodes, self.edges.prior, _TAKEN), self.slots.weight[nodes]
-        owners, _ = closed = (weights != _TAKEN).nonzero()
-        actions = self.slots.action[nodes][closed]
-        priors[owners, actions] = weights[closed] / self.nodes.total[nodes][owners]
-        return np.maximum(priors, 0), priors != _TAKEN
+        width = self.actions + 1  # The last column takes the slots that hold no action.
+        priors = np.full((len(nodes), width), _TAKEN)
+        cells = self.slots.action.take(nodes, 0) + np.arange(0, priors.size, width)[:, None]
+        priors.ravel()[cells] = self.slots.weight.take(nodes, 0) / self.nodes.total[nodes, None]
+        groups, edges = self.edges_of(nodes)
+        priors[groups.owners, self.edges.action.take(edges)] = self.edges.prior.take(edges)
+        legal = priors[:, :-1] >= 0
+        return np.where(legal, priors[:, :-1], 0), legal
 
     def find(self, nodes: Array, actions: Array) -> Array:
         """Give the edge of each node's action, or -1 where it is not open."""
@@ -220,41 +227,33 @@ class Forest:
 
     def back_up(self, path: Array, found: Outcomes) -> Places:
         """Count one simulation along `path`, and give the nodes that it went through."""
-        edges, leaves = self.edges, path[-1]
-        leaf_returns = found.rewards + found.discounts * found.values
+        edges = self.edges
         # A leaf has a reward of 0 and a discount of 1 here, so its repeats pass its return on.
-        returns, discounts = edges.reward.take(path), edges.discount.take(path)
-        returns[-1] = below = leaf_returns
-        for level, discount in zip(returns[-2:0:-1], discounts[-2:0:-1], strict=True):
-            discount *= below
-            level += discount
+        returns, discounts = edges.reward.take(path[1:]), edges.discount.take(path[1:-1])
+        returns[-1:] = below = found.rewards + found.discounts * found.values
+        for depth in reversed(range(len(discounts))):
+            level = returns[depth]
+            level += discounts[depth] * below
             below = level
 
-        inner, levels = places = self.nodes_on(path)
-        nodes = edges.child.take(inner)
-        edges.visits[inner] = visits = edges.visits.take(inner) + 1
-        values = self.nodes.value.take(nodes)
-        values += (returns[1:].take(levels) - values) / visits
-        self.nodes.value[nodes] = values
-        edges.q[inner] = edges.reward.take(inner) + edges.discount.take(inner) * values
-
-        edges.visits[leaves] = visits = edges.visits.take(leaves) + 1
-        q = edges.q.take(leaves)
-        edges.q[leaves] = q + (leaf_returns - q) / visits
+        above, levels = places = self.nodes_on(path)
+        taken, returns = path[1:].take(levels), returns.take(levels)
+        edges.visits[taken] = visits = edges.visits.take(taken) + 1
+        edges.visits[: self.roots] += 1
+        q = edges.q.take(taken)
+        edges.q[taken] = q + (returns - q) / visits
+        edges.below[above] = edges.below.take(above) + returns
         return places
 
     def attach(self, leaves: Array, found: Outcomes) -> Array:
         """Hang the staged nodes below the `[B]` leaves. Gives the leaves that are not ends."""
-        values, rewards, discounts, live = found
-        nodes, parents = self.add_staged(values), self.edges.parent.take(leaves)
-        if np.count_nonzero(live) < self.roots:
-            parents = parents[self.edges.visits.take(leaves) == 1]
-            leaves, nodes = leaves[live], nodes[live]
-            rewards, discounts = rewards[live], discounts[live]
+        parents, live = self.edges.parent.take(leaves[found.new]), found.live
+        leaves, nodes = leaves[live], self.add_staged(found.values)[live]
         first_edges = self.open_best(np.concatenate([nodes, parents]))[: len(nodes)]
         edges = self.edges
         edges.child[leaves], edges.choice[leaves] = nodes, first_edges
-        edges.reward[leaves], edges.discount[leaves] = rewards, discounts
+        edges.reward[leaves], edges.discount[leaves] = found.rewards[live], found.discounts[live]
+        edges.below[leaves] = found.values[live]
         return leaves
 
     def subtrees(self, tops: Array, simulations: int) -> tuple[Forest, Places, Array]:
@@ -276,7 +275,7 @@ class Forest:
         old_nodes = self.edges.child.take(kept[inner])
 
         width, room = self.slots.weight.shape[1], len(tops) * simulations
-        new = Forest(len(tops), self.actions, width, len(inner) + room, len(kept) + 3 * room)
+        new = Forest(len(tops), self.actions, width, len(inner) + room, len(kept) + 2 * room)
         new.edge_count, new.node_count = len(kept), len(inner)
         _copy_rows(self.edges, kept, new.edges)
         _copy_rows(self.nodes, old_nodes, new.nodes)
@@ -291,7 +290,7 @@ class Forest:
         return new, Places(inner, np.concatenate(levels).take(inner)), old_nodes
 
     def _grow_edges(self, count: int) -> None:
-        grown = allocate(lambda: EdgeTable.zeros(count), f"{count:,} edges")
+        grown = allocate(lambda: EdgeTable.blank(count), f"{count:,} edges")
         for old, new in zip(self.edges, grown, strict=True):
             new[: self.edge_count] = old[: self.edge_count]
         self.edges = grown
@@ -317,7 +316,7 @@ def _tables(
     def build() -> tuple[EdgeTable, NodeTable, SlotTable]:
         np.empty(size, np.uint8)  # The system may grant in parts what it would refuse as a whole.
         slots = SlotTable.zeros(nodes, width, actions)
-        return EdgeTable.zeros(edges), NodeTable.zeros(nodes), slots
+        return EdgeTable.blank(edges), NodeTable.zeros(nodes), slots
 
     return allocate(build, f"{nodes:,} nodes in all roots, which need {size / 1e9:,.1f} GB")
 

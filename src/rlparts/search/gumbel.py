@@ -8,12 +8,33 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlparts.root.gumbel import LEAST_PRIOR, draw_candidates, q_gains, temper
+from rlparts.root.groups import Groups
+from rlparts.root.gumbel import LEAST_PRIOR, Gains, draw_candidates, q_gains, temper
 from rlparts.root.legal import LARGE, Floats
 from rlparts.root.policy import masked_softmax
 from rlparts.search.checks import LegalEdges
-from rlparts.search.rule import EdgeRule, Edges, Nodes, per_action
+from rlparts.search.rule import FIXED, EdgeRule, Edges, Nodes, per_action
 from rlparts.validation import Array, as_floats, check_count, check_number
+
+
+def _check_considered(count: int) -> int:
+    return check_count("max_considered", count)
+
+
+def _check_c_visit(c_visit: float) -> float:
+    return check_number("c_visit", c_visit, 0, LARGE)
+
+
+def _check_c_scale(c_scale: float) -> float:
+    return check_number("c_scale", c_scale, 0, LARGE)
+
+
+def _check_gumbel_scale(gumbel_scale: float) -> float:
+    return check_number("gumbel_scale", gumbel_scale, 0, LARGE)
+
+
+def _check_gumbel(noise: ArrayLike | None) -> Floats | None:
+    return None if noise is None else as_floats("gumbel", noise).copy()
 
 
 class Halving(NamedTuple):
@@ -22,10 +43,10 @@ class Halving(NamedTuple):
     scores: Floats  # [B, A]: noise plus logit, and -inf at all but the candidates.
     kept: Floats  # [B, A]: the visits before this search.
     kept_totals: Floats  # [B]
-    schedule: Array  # [B, simulations]
+    schedule: Floats  # [simulations, B]
 
 
-@attrs.frozen(slots=False, eq=False)
+@attrs.define(slots=False, eq=False)
 class GumbelRule(EdgeRule):
     """Searches as mctx's `gumbel_muzero_policy` does, which suits small budgets.
 
@@ -44,19 +65,13 @@ class GumbelRule(EdgeRule):
         ValidationError: An option is out of range.
     """
 
-    max_considered: int = 16
-    c_visit: float = 50
-    c_scale: float = 0.1
-    gumbel_scale: float = 1
-    gumbel: ArrayLike | None = attrs.field(default=None, repr=False)
-
-    def __attrs_post_init__(self) -> None:
-        count = check_count("max_considered", self.max_considered)
-        object.__setattr__(self, "max_considered", count)
-        for name in "c_visit", "c_scale", "gumbel_scale":
-            object.__setattr__(self, name, check_number(name, getattr(self, name), 0, LARGE))
-        if self.gumbel is not None:
-            object.__setattr__(self, "gumbel", as_floats("gumbel", self.gumbel).copy())
+    max_considered: int = attrs.field(default=16, converter=_check_considered, on_setattr=FIXED)
+    c_visit: float = attrs.field(default=50, converter=_check_c_visit, on_setattr=FIXED)
+    c_scale: float = attrs.field(default=0.1, converter=_check_c_scale, on_setattr=FIXED)
+    gumbel_scale: float = attrs.field(default=1, converter=_check_gumbel_scale, on_setattr=FIXED)
+    gumbel: Floats | None = attrs.field(
+        default=None, converter=_check_gumbel, on_setattr=FIXED, repr=False
+    )
 
     def start(self, roots: Nodes, simulations: int, rng: np.random.Generator) -> Halving:
         """Sample each root's candidates, and lay out their schedule."""
@@ -72,7 +87,8 @@ class GumbelRule(EdgeRule):
         )
         scores = np.full(legal.shape, -np.inf)
         scores.ravel()[candidates.places] = candidates.scores
-        return Halving(scores, roots.visits, roots.visits.sum(1), candidates.schedule)
+        schedule = candidates.schedule.T.astype(np.float64, order="C")
+        return Halving(scores, roots.visits, roots.visits.sum(1), schedule)
 
     def root_edges(self, plan: Halving) -> Array:
         """Give the `[B, A]` mask of the candidates."""
@@ -80,25 +96,28 @@ class GumbelRule(EdgeRule):
 
     def score_edges(self, edges: Edges) -> Floats:
         """Give the `[E]` scores of these edges."""
-        groups, plan, cells = edges.groups, edges.plan, edges.root_cells
-        priors = np.maximum(edges.priors, LEAST_PRIOR)
-        gains = self._gains(edges, priors)
+        priors = edges.priors + LEAST_PRIOR
+        gains, top = self._gains(edges, priors)
+        nodes, split = len(edges.roots), len(edges.root_actions)
+        at_roots = self._score_roots(edges, gains[:split]) if nodes else gains[:0]
 
         # The actions that are not listed have a gain of 0, and count in the softmax's total. Where
         # there are any, `top` is not negative.
-        top = groups.greatest(gains)
-        scores: Floats = np.exp(gains - groups.spread(top))
-        scores *= priors
-        scores /= groups.spread(groups.total(scores) + edges.rest * np.exp(-abs(top)))
-        scores -= edges.visits / groups.spread(edges.node_visits)
+        groups = Groups(edges.groups.sizes[nodes:], edges.groups.owners[split:] - nodes)
+        top, rest = top[nodes:], edges.rest[nodes:]
+        below = np.exp(gains[split:] - groups.spread(top))
+        below *= priors[split:]
+        below /= groups.spread(groups.total(below) + rest * np.exp(-abs(top)))
+        below -= edges.visits[split:] / groups.spread(edges.node_visits[nodes:])
+        return np.concatenate([at_roots, below])
 
-        at_root, roots = slice(len(cells)), cells // edges.actions
-        done = edges.node_visits.take(groups.owners[at_root]) - 1 - plan.kept_totals.take(roots)
-        turn = np.minimum(done.astype(np.intp), plan.schedule.shape[1] - 1)
-        due = plan.schedule.take(roots * plan.schedule.shape[1] + turn) + plan.kept.take(cells)
-        on_schedule = edges.visits[at_root] == due
-        scores[at_root] = np.where(on_schedule, plan.scores.take(cells) + gains[at_root], -np.inf)
-        return scores
+    def _score_roots(self, edges: Edges, gains: Floats) -> Floats:
+        plan: Halving = edges.plan
+        done = int(edges.node_visits[0] - 1 - plan.kept_totals[edges.roots[0]])  # In every tree.
+        roots = edges.roots.take(edges.groups.owners[: len(gains)])
+        cells = roots * edges.actions + edges.root_actions
+        due = plan.schedule[min(done, len(plan.schedule) - 1)].take(roots) + plan.kept.take(cells)
+        return np.where(edges.visits[: len(gains)] == due, plan.scores.take(cells) + gains, -np.inf)
 
     def policy(self, roots: Nodes) -> Floats:
         """Give π', the `[B, A]` softmax of the log priors plus scaled Q."""
@@ -113,16 +132,18 @@ class GumbelRule(EdgeRule):
         return moves
 
     def _root_gains(self, roots: Nodes) -> Floats:
-        edges = Edges.of(roots)
-        return per_action(roots, self._gains(edges, np.maximum(edges.priors, LEAST_PRIOR)))
+        visited = roots.visits > 0
+        edges = Edges.of(roots, visited)
+        return per_action(visited, self._gains(edges, edges.priors + LEAST_PRIOR).per_action)
 
-    def _gains(self, edges: Edges, priors: Floats) -> Floats:
+    def _gains(self, edges: Edges, priors: Floats) -> Gains:
         return q_gains(
             edges.groups,
             priors,
             edges.visits,
             edges.q_values,
             edges.raw_value,
+            edges.node_visits,
             actions=edges.actions,
             c_visit=self.c_visit,
             c_scale=self.c_scale,

@@ -8,13 +8,33 @@ import numpy as np
 from rlparts.root.legal import LARGE, SMALL, Floats
 from rlparts.root.playouts import owed_visits, prune_visits
 from rlparts.root.policy import visit_policy
-from rlparts.search.rule import EdgeRule, Edges, Nodes, per_action
+from rlparts.search.rule import FIXED, EdgeRule, Edges, Nodes, per_action
 from rlparts.validation import check_choice, check_number
 
 _LEAST_SPAN = 1e-8
 
 
-@attrs.frozen(slots=False)
+def _check_c(c: float) -> float:
+    return check_number("c", c, 0, LARGE)
+
+
+def _check_base(base: float) -> float:
+    return check_number("base", base, SMALL, LARGE)
+
+
+def _check_forced(forced: float) -> float:
+    return check_number("forced", forced, 0, LARGE)
+
+
+def _check_normalize(choice: str | None) -> str | None:
+    return None if choice is None else check_choice("normalize", choice, ("siblings", "tree"))
+
+
+def _check_fpu(fpu: float | None) -> float | None:
+    return None if fpu is None else check_number("fpu", fpu, 0, LARGE)
+
+
+@attrs.define(slots=False, eq=False)
 class PUCT(EdgeRule):
     """Takes the edge with the greatest `Q' + sqrt(N) * C * P / (1 + n)`.
 
@@ -37,19 +57,13 @@ class PUCT(EdgeRule):
         ValidationError: An option is out of range.
     """
 
-    c: float = 1.25
-    base: float = 19652
-    normalize: str | None = "siblings"
-    fpu: float | None = None
-    forced: float = 0
-
-    def __attrs_post_init__(self) -> None:
-        for name, least in ("c", 0), ("base", SMALL), ("fpu", 0), ("forced", 0):
-            if name != "fpu" or self.fpu is not None:
-                number = check_number(name, getattr(self, name), least, LARGE)
-                object.__setattr__(self, name, number)
-        if self.normalize is not None:
-            check_choice("normalize", self.normalize, ("siblings", "tree"))
+    c: float = attrs.field(default=1.25, converter=_check_c, on_setattr=FIXED)
+    base: float = attrs.field(default=19652, converter=_check_base, on_setattr=FIXED)
+    normalize: str | None = attrs.field(
+        default="siblings", converter=_check_normalize, on_setattr=FIXED
+    )
+    fpu: float | None = attrs.field(default=None, converter=_check_fpu, on_setattr=FIXED)
+    forced: float = attrs.field(default=0, converter=_check_forced, on_setattr=FIXED)
 
     @property
     def uses_bounds(self) -> bool:
@@ -64,7 +78,7 @@ class PUCT(EdgeRule):
         scores /= edges.visits + 1
         scores += self._scaled_q(edges)
         if self.forced:
-            at_root = slice(len(edges.root_cells))
+            at_root = slice(len(edges.root_actions))
             visits, totals = edges.visits[at_root], node_visits.take(groups.owners[at_root]) - 1
             owed = owed_visits(visits, edges.priors[at_root], totals, self.forced)
             scores[at_root][visits < owed] = np.inf
@@ -75,32 +89,36 @@ class PUCT(EdgeRule):
         policy = visit_policy(roots.visits)
         if not self.forced:
             return policy
-        edges = Edges.of(roots)
-        q_values, c = per_action(roots, self._scaled_q(edges)), self._exploration(edges.node_visits)
+        edges = Edges.of(roots, roots.legal_mask)
+        q_values, c = (
+            per_action(roots.legal_mask, self._scaled_q(edges)),
+            self._exploration(edges.node_visits),
+        )
         return visit_policy(prune_visits(roots.visits, roots.priors, q_values, c_puct=c))
 
     def _exploration(self, node_visits: Floats) -> Floats:
         return self.c + np.log((node_visits + (self.base + 1)) / self.base)
 
     def _scaled_q(self, edges: Edges) -> Floats:
-        groups, q_values, value = edges.groups, edges.q_values, edges.value
-        visited = np.minimum(edges.visits, 1.0)
+        groups, scaled, value = edges.groups, edges.q_values, edges.value
+        visited = np.sign(edges.visits)
         if self.normalize is not None:
             if self.normalize == "tree":
                 assert edges.bounds is not None
                 low, high = edges.bounds
+                scaled, value = scaled - groups.spread(low), value - low
             else:  # Measured from the node's value, an unvisited edge's 0 widens no bound.
-                q_values = q_values - groups.spread(value)
-                q_values *= visited
-                low, high = groups.least(q_values, 0), groups.greatest(q_values, 0)
-                value = np.zeros(len(value))
+                scaled = scaled - groups.spread(value)
+                scaled *= visited
+                low, high = groups.least(scaled, 0), groups.greatest(scaled, 0)
+                scaled -= groups.spread(low)
+                value = -low
             span = np.maximum(high - low, _LEAST_SPAN)
-            q_values = q_values - groups.spread(low)
-            q_values *= visited
-            q_values /= groups.spread(span)
+            scaled *= visited
+            scaled /= groups.spread(span)
             if self.fpu is not None:
-                value = np.clip((value - low) / span, 0, 1)
+                value = np.clip(value / span, 0, 1)
         if self.fpu is None:
-            return q_values
+            return scaled
         urgency = value - self.fpu * np.sqrt(groups.total(edges.priors * visited))
-        return np.where(visited, q_values, groups.spread(urgency))
+        return np.where(visited, scaled, groups.spread(urgency))

@@ -11,7 +11,10 @@ from numpy.typing import ArrayLike
 from rlparts.root.groups import Groups
 from rlparts.root.legal import Floats
 from rlparts.root.policy import visit_policy
+from rlparts.subclassing import Subclassable
 from rlparts.validation import Array
+
+FIXED = attrs.setters.frozen  # Nodes remember their choices, so a new option would not reach them.
 
 
 @attrs.frozen(eq=False)
@@ -46,7 +49,7 @@ class Nodes:
     plan: Any = None
 
 
-class Rule:
+class Rule(Subclassable):
     """Decides which edge a simulation takes at each node. A subclass must define `score`.
 
     The tree scores a node again only after a simulation has gone through it, and remembers the
@@ -104,37 +107,38 @@ class Edges(NamedTuple):
     value: Floats  # [N]
     raw_value: Floats  # [N]
     rest: Floats  # [N]: the summed priors of the actions that are not listed.
-    root_cells: Array  # The roots' edges come first. These are their places in a flat [B, A].
+    roots: Array  # [R]: the first R nodes are the roots of these trees.
+    root_actions: Array  # The actions of their edges.
     actions: int
     bounds: Floats | None
     plan: Any
 
     @classmethod
-    def of(cls, nodes: Nodes) -> Edges:
-        """List every legal edge of `nodes`."""
-        legal = nodes.legal_mask
-        owners, actions = legal.nonzero()
-        cells = nodes.root[owners] * legal.shape[1] + actions
+    def of(cls, nodes: Nodes, listed: Array) -> Edges:
+        """List the edges of `nodes` where the `[N, A]` mask is true, as if there were no others."""
+        cells, at_root = np.flatnonzero(listed), nodes.depth == 0
+        owners, actions = np.divmod(cells, listed.shape[1])
         return cls(
-            groups=Groups(legal.sum(1), owners),
-            priors=nodes.priors[legal],
-            visits=nodes.visits[legal],
-            q_values=nodes.q_values[legal],
+            groups=Groups(np.bincount(owners, minlength=len(listed)), owners),
+            priors=nodes.priors.take(cells),
+            visits=nodes.visits.take(cells),
+            q_values=nodes.q_values.take(cells),
             node_visits=nodes.visits.sum(1) + 1,
             value=nodes.value,
             raw_value=nodes.raw_value,
-            rest=np.zeros(len(legal)),
-            root_cells=cells[nodes.depth[owners] == 0],
-            actions=legal.shape[1],
+            rest=np.zeros(len(listed)),
+            roots=nodes.root[at_root],
+            root_actions=actions[at_root[owners]],
+            actions=listed.shape[1],
             bounds=nodes.bounds,
             plan=nodes.plan,
         )
 
 
-def per_action(nodes: Nodes, per_edge: Floats, fill: float = 0) -> Floats:
-    """Lay out as `[N, A]` one number for each edge of `Edges.of(nodes)`."""
-    dense = np.full(nodes.legal_mask.shape, fill, np.float64)
-    dense[nodes.legal_mask] = per_edge
+def per_action(listed: Array, per_edge: Floats, fill: float = 0) -> Floats:
+    """Lay out as `[N, A]` one number for each edge of `Edges.of(nodes, listed)`."""
+    dense = np.full(listed.shape, fill, np.float64)
+    dense[listed] = per_edge
     return dense
 
 
@@ -159,4 +163,5 @@ class EdgeRule(Rule):
 
     def score(self, nodes: Nodes) -> Floats:
         """Give the `[N, A]` scores, with -inf at illegal actions."""
-        return per_action(nodes, self.score_edges(Edges.of(nodes)), -np.inf)
+        legal = nodes.legal_mask
+        return per_action(legal, self.score_edges(Edges.of(nodes, legal)), -np.inf)

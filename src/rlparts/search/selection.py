@@ -34,6 +34,8 @@ class Selection:
         self.forest, self.rule = forest, rule
         self._edge_rule = rule if isinstance(rule, EdgeRule) and rule.scores_edges else None
         self._stale = everywhere
+        self.simulations = self.remaining = simulations
+        self.path: Array | None = None  # [depth, B]: the simulation that is under way.
         self._bounds: Floats | None = None  # [2, B]
         if rule.uses_bounds:
             self._bounds = np.repeat([[np.inf], [-np.inf]], forest.roots, 1)
@@ -54,6 +56,8 @@ class Selection:
 
     def descend(self) -> Array:
         """Give the `[depth, B]` edges that the next simulation takes."""
+        if self.path is not None:
+            return self.path
         forest = self.forest
         self._choose(self._stale)
         path = forest.descend()
@@ -66,11 +70,13 @@ class Selection:
                 break
             self._choose(Places(edges[stale], levels[stale]))
             path = forest.descend()
+        self.path = path
         return path
 
     def record(self, path: Array, found: Outcomes) -> None:
         """Finish the simulation along `path`. The forest has its new nodes staged."""
         forest = self.forest
+        self.path, self.remaining = None, self.remaining - 1
         edges, levels = self._stale = forest.back_up(path, found)
         new_edges = forest.attach(path[-1], found)
         if self._bounds is not None:
@@ -116,17 +122,19 @@ class Selection:
         forest, table = self.forest, self.forest.edges
         nodes = table.child.take(places.edges)
         groups, edges = forest.edges_of(nodes)
-        at_root = edges[: groups.owners.searchsorted(places.levels.searchsorted(forest.roots))]
+        roots = places.levels[: places.levels.searchsorted(forest.roots)]
+        node_visits = table.visits.take(places.edges)
         listed = Edges(
             groups,
             table.prior.take(edges),
             table.visits.take(edges),
             table.q.take(edges),
-            table.visits.take(places.edges),
-            forest.nodes.value.take(nodes),
+            node_visits,
+            table.below.take(places.edges) / node_visits,
             forest.nodes.raw_value.take(nodes),
             forest.nodes.rest.take(nodes),
-            table.parent.take(at_root) * forest.actions + table.action.take(at_root),
+            roots,
+            table.action.take(edges[: groups.owners.searchsorted(len(roots))]),
             forest.actions,
             self._bounds_at(places.levels),
             self._plan,
@@ -167,7 +175,7 @@ class Selection:
             legal_mask=legal_mask,
             visits=forest.by_action(nodes, forest.edges.visits),
             q_values=forest.by_action(nodes, forest.edges.q),
-            value=forest.nodes.value.take(nodes),
+            value=forest.edges.below.take(places.edges) / forest.edges.visits.take(places.edges),
             raw_value=forest.nodes.raw_value.take(nodes),
             depth=depth,
             root=root,

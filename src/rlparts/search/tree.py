@@ -22,12 +22,11 @@ from rlparts.search.checks import (
 )
 from rlparts.search.forest import NO_NODE, Forest, Places
 from rlparts.search.puct import PUCT
-from rlparts.search.rule import Rule
+from rlparts.search.rule import FIXED, Rule
 from rlparts.search.selection import Selection
 from rlparts.search.states import States
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
-    Array,
     as_array,
     as_integers,
     as_mask,
@@ -42,6 +41,10 @@ _DEFAULT_RULE = PUCT()
 
 def _check_mixer(mixer: RootNoiseMixer | None) -> RootNoiseMixer | None:
     return None if mixer is None else check_instance("mixer", mixer, RootNoiseMixer)
+
+
+def _check_rule(rule: Rule) -> Rule:
+    return check_instance("rule", rule, Rule)
 
 
 @attrs.define(init=False, slots=False, eq=False, repr=False)
@@ -72,13 +75,11 @@ class SearchTree(Subclassable):
             memory. The message names the root.
     """
 
-    mixer: RootNoiseMixer | None = attrs.field(converter=_check_mixer)
-    rng: np.random.Generator = attrs.field(alias="seed", converter=to_generator)
-    _selection: Selection
-    _states: States
-    _simulations: int
-    _remaining: int
-    _path: Array | None  # [depth, B]: what `select` chose, until `expand`.
+    mixer: RootNoiseMixer | None = attrs.field(default=None, converter=_check_mixer)
+    rule: Rule = attrs.field(default=_DEFAULT_RULE, converter=_check_rule, on_setattr=FIXED)
+    rng: np.random.Generator = attrs.field(default=None, alias="seed", converter=to_generator)
+    _selection: Selection = attrs.field(init=False)
+    _states: States = attrs.field(init=False)
 
     def __init__(
         self,
@@ -92,8 +93,10 @@ class SearchTree(Subclassable):
         rule: Rule = _DEFAULT_RULE,
         seed: Seed = None,
     ) -> None:
-        self.mixer, self.rng = mixer, to_generator(seed)
-        check_instance("rule", rule, Rule)
+        # A setting that is left out takes its default from the class, which may be a subclass.
+        given: dict[str, Any] = {"mixer": mixer, "rule": rule, "seed": seed}
+        chosen = {k: v for k, v in given.items() if v is not None and v is not _DEFAULT_RULE}
+        self.__attrs_init__(**chosen)
         simulations = check_count("simulations", simulations, 1, MAX_SIMULATIONS)
         priors = as_array("priors", priors)
         if priors.ndim != 2 or not priors.shape[1]:
@@ -102,23 +105,20 @@ class SearchTree(Subclassable):
         roots, actions = priors.shape
         values = one_per_root("values", values, roots).astype(np.float64)
         check_values(values)
-        legal, shares = legal_priors(priors, legal_mask, np.ones(roots, bool), self._lenient())
+        legal, shares = legal_priors(priors, legal_mask, np.arange(0), self._lenient())
 
         capacity, width = roots * (simulations + 1), int(legal.counts.max(initial=1))
-        forest = Forest(roots, actions, width, nodes=capacity, edges=3 * capacity)
+        forest = Forest(roots, actions, width, nodes=capacity, edges=2 * capacity)
         forest.stage(legal, shares)
-        forest.add_staged(values)
         self._states = States.of_roots(states, roots, capacity)
-        everywhere = Places(forest.root_ids, forest.root_ids)
-        self._selection = self._start(forest, everywhere, rule, simulations)
-        self._simulations, self._remaining, self._path = simulations, simulations, None
+        self._selection = self._start(forest, forest.add_roots(values), simulations)
 
     def __len__(self) -> int:
         """Give B, the number of roots."""
         return self._selection.forest.roots
 
     def __repr__(self) -> str:
-        budget = f"{self._remaining} of {self._simulations} simulations left"
+        budget = f"{self.remaining} of {self.simulations} simulations left"
         return f"<{type(self).__name__} of {len(self)} roots, {budget}, {self.rule!r}>"
 
     def __copy__(self) -> SearchTree:
@@ -135,13 +135,12 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: The budget is spent, or a rule gave NaN or a wrong shape.
         """
-        if not self._remaining:
-            expected = f"at most simulations={self._simulations} calls"
+        selection = self._selection
+        if not selection.remaining:
+            expected = f"at most simulations={selection.simulations} calls"
             remedy = "Call advance, or build a new tree."
             raise invalid("select", expected, "a spent budget at every root", remedy)
-        if self._path is None:
-            self._path = self._selection.descend()
-        edges, leaves = self._selection.forest.edges, self._path[-1]
+        leaves, edges = selection.descend()[-1], selection.forest.edges
         return self._states.read(edges.parent.take(leaves)), edges.action.take(leaves)
 
     def expand(
@@ -171,17 +170,15 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: No `select` came first; the input is bad, as for the constructor.
         """
-        path, forest = self._path, self._selection.forest
+        path, forest = self._selection.path, self._selection.forest
         if path is None:
             raise invalid("expand", "a call to select first", "no selected edge at any root")
         priors = check_shape("priors", as_array("priors", priors), (forest.roots, forest.actions))
         found = check_outcomes(values, rewards, discounts, forest.edges.visits.take(path[-1]) == 0)
-        if legal_mask is not None or not forest.stage_all_legal(priors, found.live):
-            forest.stage(*legal_priors(priors, legal_mask, found.live, self._lenient()))
+        if legal_mask is not None or not forest.stage_all_legal(priors, found.ends):
+            forest.stage(*legal_priors(priors, legal_mask, found.ends, self._lenient()))
         self._states.write(forest.node_count, forest.roots, states)
         self._selection.record(path, found)
-        self._path = None
-        self._remaining -= 1
 
     def policy(self) -> Floats:
         """Give the rule's training target: `[B, A]` probabilities, exactly 0 at illegal actions.
@@ -226,7 +223,7 @@ class SearchTree(Subclassable):
             ValidationError: A kept game's action is unvisited, or ends the game.
         """
         old, roots = self._selection.forest, len(self)
-        budget = self._simulations if simulations is None else simulations
+        budget = self.simulations if simulations is None else simulations
         budget = check_count("simulations", budget, 1, MAX_SIMULATIONS)
         actions = check_shape("actions", as_integers("actions", actions), (roots,))
         keep = np.ones(roots, bool) if keep is None else as_mask("keep", keep, (roots,))
@@ -238,10 +235,8 @@ class SearchTree(Subclassable):
         require_roots("actions", goes_on | ~keep, "one that does not end the game", actions, remedy)
 
         forest, everywhere, old_nodes = old.subtrees(tops[keep], budget)
-        states = self._states.resized(len(forest.nodes.value), old_nodes)
-        self._selection = self._start(forest, everywhere, self.rule, budget)
-        self._states, self._path = states, None
-        self._simulations = self._remaining = budget
+        states = self._states.resized(len(forest.nodes.opened), old_nodes)
+        self._selection, self._states = self._start(forest, everywhere, budget), states
 
     @property
     def visits(self) -> NDArray[np.int64]:
@@ -258,7 +253,8 @@ class SearchTree(Subclassable):
     @property
     def value(self) -> Floats:
         """`[B]`: the mean of each root's own value and of the return of each simulation."""
-        return self._selection.forest.nodes.value[: len(self)].copy()
+        edges = self._selection.forest.edges
+        return edges.below[: len(self)] / edges.visits[: len(self)]
 
     @property
     def priors(self) -> Floats:
@@ -272,24 +268,19 @@ class SearchTree(Subclassable):
         return self._states.read(self._selection.forest.root_ids)
 
     @property
-    def rule(self) -> Rule:
-        """The rule that the tree was built with."""
-        return self._selection.rule
-
-    @property
     def simulations(self) -> int:
         """The budget of this search."""
-        return self._simulations
+        return self._selection.simulations
 
     @property
     def remaining(self) -> int:
         """How many simulations of the budget are left."""
-        return self._remaining
+        return self._selection.remaining
 
     def _lenient(self) -> bool:
         return self.mixer is not None and self.mixer.on_zero_mass == "uniform"
 
-    def _start(self, forest: Forest, everywhere: Places, rule: Rule, budget: int) -> Selection:
+    def _start(self, forest: Forest, everywhere: Places, budget: int) -> Selection:
         """Mix noise into the roots of a forest that is not in use yet, and begin its search."""
         generators = [self.rng] if self.mixer is None else [self.rng, self.mixer.rng]
         before = [rng.bit_generator.state for rng in generators]
@@ -299,7 +290,7 @@ class SearchTree(Subclassable):
                 legal, name = LegalEdges(mask), "mixer.explore"
                 mixed = legal.gather(name, self.mixer.explore(priors, mask))
                 forest.set_root_priors(legal.scatter(legal.normalize(name, mixed)))
-            return Selection(forest, everywhere, rule, budget, self.rng)
+            return Selection(forest, everywhere, self.rule, budget, self.rng)
         except BaseException:
             for rng, state in zip(generators, before, strict=True):
                 rng.bit_generator.state = state
