@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from rlparts.nest import Node, batch_kind, map_leaves, name_of
+from rlparts.replay import write_back
 from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.fields import count_rows
-from rlparts.replay.samplers import Sampler, Uniform
+from rlparts.replay.priorities import check_errors
+from rlparts.replay.ring import PADDING
+from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler, Uniform
 from rlparts.validation import Array, as_array, as_integers, check_instance, invalid, require
-
-PADDING = -1
 
 
 def rows_needed(sampler: Sampler, batch_size: int, capacity: int, sources: int = 1) -> int:
@@ -32,6 +33,15 @@ def rows_needed(sampler: Sampler, batch_size: int, capacity: int, sources: int =
         expected = f"at most the {most} rows that capacity and window allow"
         raise invalid("batch_size", expected, str(batch_size), "Or use Uniform(replace=True).")
     return batch_size
+
+
+def draws_in_parts(buffer: ReplayBuffer[Any]) -> bool:
+    """Whether a batch may be drawn in parts. It may not if a user's code would see it."""
+    return (
+        type(buffer.sampler).draw in BUILT_IN_DRAWS
+        and type(buffer).sample_batch is ReplayBuffer.sample_batch
+        and buffer._hook() is None
+    )
 
 
 def joint_ids(ids: Array, source: int, sources: int) -> Array:
@@ -57,8 +67,6 @@ def check_joint_ids(ids: Any, issued: Sequence[int]) -> Array:
 
 def priority_update(ids: Array, errors: Any, samplers: Iterable[Sampler]) -> tuple[Array, Array]:
     """Check `errors` for those of `samplers` that take any. Gives flat copies, without padding."""
-    from rlparts.replay.priorities import check_errors
-
     real = np.flatnonzero(ids != PADDING)
     rules = [sampler.prioritization for sampler in samplers if sampler.prioritization]
     if not rules:
@@ -69,6 +77,13 @@ def priority_update(ids: Array, errors: Any, samplers: Iterable[Sampler]) -> tup
 
 def rehearse_update(buffer: ReplayBuffer[Any], ids: Array, values: Mapping[Any, Any]) -> None:
     """Raise what `buffer.update(ids, values)` would, but change no row."""
+    with buffer._lock:
+        storage = buffer._contents.storage
+        layout = storage.layout
+        try:
+            write_back.plan(storage, storage.ring.select(ids), values)
+        finally:
+            storage.layout = layout  # The plan may have widened a field.
 
 
 def route(ids: Array, sources: int) -> Iterator[tuple[int, Array, Array]]:
@@ -122,7 +137,7 @@ class Joiner:
         data, ids, weights = zip(*parts, strict=True)
         return Batch(
             Node.of(data[0], batch_kind).map(join_field, *data),
-            np.concatenate(ids).take(order, 0),
+            join_field("Batch.ids", *ids),
             np.concatenate(weights).take(order),
         )
 

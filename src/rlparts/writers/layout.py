@@ -15,12 +15,13 @@ from rlparts.writers.write import Write, is_tensor
 
 Part: TypeAlias = Array | np.generic  # Either has its bytes in one piece.
 Form: TypeAlias = tuple[Any, ...]
+Pieces: TypeAlias = tuple[Form, list[Part]]
 
 _AS_NUMPY = {bool: np.bool_, int: np.int64, float: np.float64}
 _NUMPY_SCALARS = frozenset(dtype.type for dtype in REAL_DTYPES)
 
 
-def take_apart(nest: Any, batch: bool) -> tuple[Form, list[Part]] | None:
+def take_apart(nest: Any, batch: bool) -> Pieces | None:
     """Give the form and the leaves of a transition or a batch, or None unless all are numbers.
 
     Two nests have equal forms if they differ only in their values and their number of rows. This
@@ -33,6 +34,19 @@ def take_apart(nest: Any, batch: bool) -> tuple[Form, list[Part]] | None:
     except (TypeError, OverflowError, RecursionError, ValidationError):
         return None
     return tuple(form), parts
+
+
+def stack(rows: Iterable[Pieces | None]) -> Pieces | None:
+    """Give the form of these transitions and their parts field by field, if they have one form."""
+    forms, parts = set(), []
+    for row in rows:
+        if row is None:
+            return None
+        forms.add(row[0])
+        parts.append(row[1])
+    if len(forms) != 1:
+        return None
+    return forms.pop(), [part for field in zip(*parts, strict=True) for part in field]
 
 
 def _collect(
@@ -85,12 +99,15 @@ class Layout:
     row_bytes: int
 
     @classmethod
-    def of(cls, write: Write, example: Any, parts: list[Part]) -> Layout | None:
-        """Describe `write`, given its batch or one of its transitions, and the parts of that.
+    def of(cls, write: Write, parts: list[Part]) -> Layout | None:
+        """Describe `write`, whose data has these parts.
 
         Gives None if some value needs a check or a conversion that its form does not show.
         """
-        root, batch = Node.of(example, batch_kind), write.method == "append_batch"
+        example, batch = write.data, write.method == "append_batch"
+        if write.method == "extend":
+            example, parts = example[0], parts[:: write.rows]
+        root = Node.of(example, batch_kind)
         dtypes = dict(zip(root.field_paths(), (part.dtype for part in parts), strict=True))
         has_streams, has_priorities = write.streams is not None, write.priorities is not None
         flags = [dtypes["terminated"], dtypes["truncated"]] if has_streams else []
@@ -102,6 +119,16 @@ class Layout:
         columns = [_Column(d, shape, d.itemsize * math.prod(shape)) for d, shape in shapes]
         row_bytes = sum(column.row_bytes for column in columns)
         return cls(root, tuple(columns), has_streams, has_priorities, row_bytes)
+
+    def pack(self, write: Write, parts: list[Part]) -> Packed:
+        """Add the streams and priorities of `write` to the parts of its data."""
+        if write.method == "append" and write.streams is not None:
+            parts.append(np.int64(write.streams))
+        elif write.streams is not None:
+            parts.append(np.full(write.rows, write.streams, np.int64))
+        if write.priorities is not None:
+            parts.append(np.ascontiguousarray(write.priorities, np.float64))
+        return self, parts
 
     def read(self, memory: Array, rows: int) -> Write:
         """Give, as one batch, the writes of `rows` rows each whose bytes are `[writes, bytes]`."""
@@ -117,8 +144,5 @@ class Layout:
         return Write("append_batch", batch, len(memory) * rows, streams, priorities)
 
 
-class Packed(NamedTuple):
-    """A write as its layout, and the parts whose bytes follow each other in that layout."""
-
-    layout: Layout
-    parts: list[Part]
+# A write as its layout, and the parts whose bytes follow each other in that layout.
+Packed: TypeAlias = tuple[Layout, list[Part]]

@@ -18,7 +18,7 @@ from rlparts.writers import wire
 from rlparts.writers.layout import Layout
 from rlparts.writers.receiver import Receiver
 
-_SMALL_WRITE = 2**13  # Up to so many bytes, joining batches costs less than storing each.
+_JOIN_BYTES = 2**19  # Batches are copied to be stored in one call, as far as that stays in cache.
 
 
 class Line:
@@ -102,10 +102,10 @@ class Line:
         count, number = divmod(header, wire.MAX_LAYOUTS)
         if number == wire.PICKLED:
             self._attempt(self._store_pickle, memory[wire.WORD.size : wire.WORD.size + count])
-            return wire.WORD.size + count
+            return int(wire.WORD.size + count)
         layout = self._layouts[number]
         size = wire.WORD.size + count * layout.row_bytes
-        most = len(memory) // size if count == 1 or size <= _SMALL_WRITE else 1
+        most = max(1, (len(memory) if count == 1 else min(len(memory), _JOIN_BYTES)) // size)
         writes = memory[: most * size].reshape(most, size)
         if most > 1:
             unlike = writes[:, : wire.WORD.size].view(np.int64)[:, 0] != header

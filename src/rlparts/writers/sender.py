@@ -76,11 +76,11 @@ class _Connection:
 
     def send(self, write: Write, packed: Packed | None, unusual: bool, timeout: float) -> None:
         parts: list[Any]
-        if packed and (number := self._numbers.get(packed.layout)):
-            count, size, parts = write.rows, write.rows * packed.layout.row_bytes, packed.parts
-            new_layout = None
+        layout, parts = packed or (None, [])
+        if layout and (number := self._numbers.get(layout)):
+            count, size, new_layout = write.rows, write.rows * layout.row_bytes, None
         else:  # The first write of a layout also shows the buffer which numbers were Python's.
-            new_layout = packed and packed.layout
+            new_layout = layout
             parts = [Portable.dumps((write, new_layout, len(self._numbers) + 1))]
             number, count, size = wire.PICKLED, len(parts[0]), len(parts[0])
         size += wire.WORD.size

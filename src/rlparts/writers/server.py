@@ -16,10 +16,9 @@ from typing import Any
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.writers import wire
 from rlparts.writers.line import Line
-from rlparts.writers.receiver import Receiver, StreamPool
+from rlparts.writers.receiver import Receiver
 
-FIRST_STREAM = 2**16  # Those below are left to whoever appends to the buffer directly.
-_STREAMS = StreamPool(FIRST_STREAM)  # One for all, since two inboxes may feed one buffer.
+FIRST_STREAM = 2**14  # Those below are left to whoever appends to the buffer directly.
 
 # After a round with little to store the thread naps, unless a writer asks for something. Rows then
 # come in larger batches, and the learner is interrupted less often.
@@ -40,7 +39,7 @@ class Server:
 
     def __init__(self, buffer: ReplayBuffer[Any], rows_allowed: Callable[[], float]) -> None:
         self._buffer, self._rows_allowed = buffer, rows_allowed
-        self._receiver = Receiver(buffer, _STREAMS)
+        self._receiver = Receiver(buffer, FIRST_STREAM)
         self._lines: list[Line] = []
         self._stopping = False
         self.changed = threading.Condition()

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import attrs
 
 from rlparts.episodes.buffer import EpisodeBuffer
+from rlparts.episodes.step import Step
+from rlparts.episodes.views import NStep, View
 from rlparts.nest import batch_kind, leaves
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.fields import count_rows
+from rlparts.replay.priorities import check_errors
 from rlparts.validation import Array, ValidationError, describe, invalid
 from rlparts.writers.write import Write
 
 _BULK_CALLS = "extend", "append_batch", "append_episode"
+_ENVS_EXAMINED = 256
 
 
 class _Prioritization(NamedTuple):
@@ -22,7 +26,7 @@ class _Prioritization(NamedTuple):
 
     alpha: float
     epsilon: float
-    window: int | None
+    window: int | None = None
 
 
 @attrs.frozen
@@ -31,6 +35,7 @@ class Terms:
 
     Attributes:
         episodes: Whether it is an `EpisodeBuffer`.
+        follows_links: Whether its view or its hindsight reads beyond one step.
         object_paths: The paths that its `spec` pins to `object`.
         overridden: Whether a subclass has its own way to write, which may take any input.
         without_priorities: The overridden calls that have no parameter for priorities.
@@ -38,6 +43,7 @@ class Terms:
     """
 
     episodes: bool
+    follows_links: bool
     object_paths: tuple[str, ...]
     overridden: bool
     without_priorities: tuple[str, ...]
@@ -55,10 +61,11 @@ class Terms:
         rule = buffer.sampler.prioritization
         return cls(
             base is EpisodeBuffer,
+            isinstance(buffer, EpisodeBuffer) and _follows_links(buffer),
             tuple(path for path, pin in buffer.spec.items() if getattr(pin, "hasobject", False)),
             bool(own),
             tuple(name for name in own if not _takes_priorities(getattr(buffer, name))),
-            None if rule is None else _Prioritization(rule.alpha, rule.epsilon, rule.window),
+            None if rule is None else _Prioritization(rule.alpha, rule.epsilon),
         )
 
     def require_episodes(self, name: str) -> None:
@@ -80,14 +87,17 @@ class Terms:
         """Check the `priorities` argument of a call of `method`. Gives `[rows]`, or None."""
         if priorities is None:
             return None
-        from rlparts.replay.priorities import check_errors
-
         if self.prioritization is None:
             raise invalid("priorities", "none", "some, for a sampler that is not Prioritized")
         if method in self.without_priorities:
             got = f"some, for a buffer whose own `{method}` has no such parameter"
             raise invalid("priorities", "none", got, "Add it, or override `append` alone.")
         return check_errors("priorities", priorities, (rows,), self.prioritization)
+
+
+def _follows_links(buffer: EpisodeBuffer) -> bool:
+    view = buffer.view or View()
+    return buffer.hindsight is not None or (view.before, view.length) != (0, 1)
 
 
 def _takes_priorities(method: Any) -> bool:
@@ -101,6 +111,8 @@ class Rehearsal:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
         self._buffer: ReplayBuffer[Any] | None = None
+        self._spec = dict.fromkeys(terms.object_paths, object)
+        self._most_envs = 1
 
     def check(self, write: Write) -> bool:
         """Tell whether `write` is unlike those before it, so that the real buffer may refuse it.
@@ -108,7 +120,7 @@ class Rehearsal:
         Raises:
             ValidationError: Not even an empty buffer would take it.
         """
-        if self._terms.overridden:
+        if self._terms.overridden or not write.rows or isinstance(write.data, ReplayBuffer):
             return False
         write = write._replace(priorities=None, streams=None if write.streams is None else 0)
         if self._buffer is not None:
@@ -118,7 +130,21 @@ class Rehearsal:
             except ValidationError:
                 pass  # The earlier writes may have been the wrong ones.
         kind = EpisodeBuffer if self._terms.episodes else ReplayBuffer
-        empty = kind(1, spec=dict.fromkeys(self._terms.object_paths, object))
+        empty = kind(1, spec=self._spec)
         write.apply(empty)
         self._buffer = empty
         return True
+
+    def check_one_step_an_env(self, steps: Step, rows: int) -> None:
+        """Refuse consecutive steps that came without `streams`, as a buffer's next read would.
+
+        The real buffer cannot tell, since it is given the streams of every write.
+        """
+        if rows > self._most_envs and self._terms.follows_links:
+            buffer = EpisodeBuffer(min(rows, _ENVS_EXAMINED), view=NStep(2, 1), spec=self._spec)
+            try:
+                ids = buffer.append_batch(steps)
+            except ValidationError:
+                return  # That is for `check` or a subclass to judge.
+            buffer.get(ids[-1:])
+            self._most_envs = rows

@@ -7,25 +7,23 @@ import os
 import pickle
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import numpy as np
 
-from rlparts.episodes.step import Step, check_step
+from rlparts.episodes.step import check_step
 from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.bulk import check_many
 from rlparts.replay.fields import count_rows
 from rlparts.validation import (
     as_integers,
     check_count,
     check_flag,
-    check_instance,
     check_shape,
-    describe,
-    invalid,
     require,
 )
-from rlparts.writers.layout import Form, Layout, Packed, Part, take_apart
+from rlparts.writers.layout import Form, Layout, Packed, Pieces, stack, take_apart
 from rlparts.writers.ratio import check_positive
 from rlparts.writers.terms import Rehearsal, Terms
 from rlparts.writers.write import Portable, Write
@@ -86,7 +84,8 @@ class Writer:
         """Write one transition. To an `EpisodeBuffer`, it is the next `Step` on `stream`."""
         if self._terms.episodes:
             transition = check_step("step", transition)
-        self._send(Write("append", transition, 1, self._check_stream(stream)), [transition])
+        streams = self._check_stream(stream)
+        self._send(Write("append", transition, 1, streams), self._take_apart(transition))
 
     def extend(
         self, transitions: Iterable[Any], stream: int = 0, *, priorities: Any = None
@@ -98,21 +97,19 @@ class Writer:
             stream: Their stream, in an `EpisodeBuffer`.
             priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
         """
-        if isinstance(transitions, Mapping | str | bytes) or hasattr(transitions, "_fields"):
-            remedy = "Use `append` for one transition, and `append_batch` for columns."
-            raise invalid("transitions", "many transitions", describe(transitions), remedy)
         streams = self._check_stream(stream)
         if isinstance(transitions, ReplayBuffer):
             priorities = self._terms.check_priorities("extend", priorities, len(transitions))
-            self._deliver(Write("extend", transitions, len(transitions), streams, priorities))
+            self._send(Write("extend", transitions, len(transitions), streams, priorities), None)
             return
-        rows: Any = check_instance("transitions", transitions, Iterable)
+        rows: Any = check_many(transitions)
         if not isinstance(rows, list | tuple):  # A generator may reuse its arrays.
             rows = [pickle.loads(self._transport.pickler.dumps(row)) for row in rows]
         if self._terms.episodes:
             rows = [check_step("step", step) for step in rows]
         priorities = self._terms.check_priorities("extend", priorities, len(rows))
-        self._send(Write("extend", rows, len(rows), streams, priorities), rows)
+        pieces = stack(map(self._take_apart, rows))
+        self._send(Write("extend", rows, len(rows), streams, priorities), pieces)
 
     def append_batch(self, columns: Any, streams: Any = None, *, priorities: Any = None) -> None:
         """Write a transition whose every field has a leading axis, as B rows.
@@ -130,11 +127,18 @@ class Writer:
             rows = count_rows("terminated", columns.terminated)
             if columns.truncated is False:
                 columns = columns._replace(truncated=np.zeros(rows, bool))
+            if streams is None:
+                self._rehearsal.check_one_step_an_env(columns, rows)
             streams = _check_streams(streams, rows)
-        else:
-            rows = self._terms.count_rows(columns)
+        pieces = self._take_apart(columns, batch=True)
+        lengths = {part.shape[:1] for part in pieces[1]} if pieces else set()
+        if len(lengths) == 1 and not lengths & {(), (0,)}:
+            ((rows,),) = lengths
+        else:  # The rehearsal will say what is wrong, if anything is.
+            pieces = None
+            rows = rows if self._terms.episodes else self._terms.count_rows(columns)
         priorities = self._terms.check_priorities("append_batch", priorities, rows)
-        self._send(Write("append_batch", columns, rows, streams, priorities), [columns])
+        self._send(Write("append_batch", columns, rows, streams, priorities), pieces)
 
     def append_episode(
         self,
@@ -161,12 +165,12 @@ class Writer:
         episode = {"observations": observations, "actions": actions, "rewards": rewards}
         episode |= {"terminated": terminated, "extras": extras}
         priorities = self._terms.check_priorities("append_episode", priorities, rows)
-        self._send(Write("append_episode", episode, rows, None, priorities), [])
+        self._send(Write("append_episode", episode, rows, None, priorities), None)
 
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
         self._terms.require_episodes("end_episode")
-        self._deliver(Write("end_episode", None, 0, self._check_stream(stream)))
+        self._send(Write("end_episode", None, 0, self._check_stream(stream)), None)
 
     def flush(self) -> None:
         """Wait until every write so far is stored."""
@@ -190,57 +194,27 @@ class Writer:
             self._terms.require_episodes("stream")
         return stream if self._terms.episodes else None
 
-    def _send(self, write: Write, nests: list[Any]) -> None:
-        """Check and deliver `write`, whose transitions, or whose one batch, are `nests`."""
-        if not (taken := self._take_apart(write, nests)):
-            self._deliver(write, None, self._rehearsal.check(write))
-            return
-        form, parts = taken
-        key = write.method, write.priorities is None, form
-        layout, unusual = self._layouts.get(key), False
-        if layout is None:  # Else the checks that this form has passed before still hold.
-            unusual = self._rehearsal.check(write)
-            if len(self._layouts) < _MAX_LAYOUTS:
-                layout = Layout.of(write, nests[0], parts[:: len(nests)])
-            if layout:
-                self._layouts[key] = layout
-        if write.streams is not None:
-            one_stream = type(write.streams) is int and write.rows == 1
-            parts.append(np.int64(write.streams) if one_stream else _per_row(write))
-        if write.priorities is not None:
-            parts.append(np.ascontiguousarray(write.priorities, np.float64))
-        self._deliver(write, layout and Packed(layout, parts), unusual)
-
-    def _take_apart(self, write: Write, nests: list[Any]) -> tuple[Form, list[Part]] | None:
-        """Give the form that all of `nests` have, and their parts field by field."""
-        terms, batch = self._terms, write.method == "append_batch"
-        if terms.overridden or terms.object_paths or not (nests and write.rows):
+    def _take_apart(self, nest: Any, batch: bool = False) -> Pieces | None:
+        terms = self._terms
+        if terms.overridden or terms.object_paths:
             return None  # The buffer may want the very objects, and not their numbers.
-        if terms.episodes:
-            nests = [_without_missing_extras(step) for step in nests]
-        first = take_apart(nests[0], batch)
-        if first is None or (batch and any(p.shape[:1] != (write.rows,) for p in first[1])):
-            return None
-        if len(nests) == 1:
-            return first
-        rows = [first[1]]
-        for nest in nests[1:]:
-            if (taken := take_apart(nest, batch)) is None or taken[0] != first[0]:
-                return None
-            rows.append(taken[1])
-        return first[0], [part for field in zip(*rows, strict=True) for part in field]
+        return take_apart(nest[:-1] if terms.episodes and nest.extras is None else nest, batch)
 
-    def _deliver(self, write: Write, packed: Packed | None = None, unusual: bool = False) -> None:
+    def _send(self, write: Write, pieces: Pieces | None) -> None:
+        """Check and deliver `write`. If it has only numbers, `pieces` are those of its data."""
+        if pieces is None:
+            packed, unusual = None, self._rehearsal.check(write)
+        else:
+            form, parts = pieces
+            key = write.method, write.priorities is None, form
+            layout, unusual = self._layouts.get(key), False
+            if layout is None:  # Else the checks that this form has passed before still hold.
+                unusual = self._rehearsal.check(write)
+                if len(self._layouts) < _MAX_LAYOUTS and (layout := Layout.of(write, parts)):
+                    self._layouts[key] = layout
+            packed = layout.pack(write, parts) if layout else None
         with self._lock:
             self._transport.send(write, packed, unusual)
-
-
-def _without_missing_extras(step: Step) -> Any:
-    return step[:-1] if step.extras is None else step
-
-
-def _per_row(write: Write) -> Any:
-    return np.full(write.rows, write.streams, np.int64)
 
 
 def _check_streams(streams: Any, rows: int) -> Any:
