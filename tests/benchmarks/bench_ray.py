@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from rlparts import Prioritized, ReplayBuffer
-from tests.benchmarks.harness import Row, benchmark, compare, load
+from tests.benchmarks.harness import benchmark, compare, load
 from tests.integrations.isolated_ray import local_ray
 
 BATCH = 256
@@ -138,37 +138,10 @@ def rows_of(name, shape, dtype, capacity, batches):
                 partial(repeat, batches, *own[operation]),
                 {peer: partial(repeat, batches, *work[operation]) for peer, work in peers.items()},
                 floor=partial(repeat, batches, *floor[operation]),
-                goal="2×",
                 rounds=5,
             )
             times = {peer: time / batches for peer, time in row.peers.items()}
             yield row._replace(ours=row.ours / batches, peers=times, floor=row.floor / batches)
-
-
-def processor_seconds():
-    """Of this process, and of all of Ray's."""
-    import psutil
-
-    times = [sum(psutil.Process().cpu_times()[:2]), 0]
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            times[1] += sum(child.cpu_times()[:2])
-    return np.array(times)
-
-
-def processor_rows(shards, batches=512):
-    """What each side spends on a batch. These give the estimates in docs/ray.md."""
-    name, (shape, dtype, capacity, _) = next(iter(WORKLOADS.items()))
-    with contextlib.ExitStack() as stack:
-        work = ours(stack, transitions(shape, dtype), capacity, np.ones(BATCH), shards)
-        repeat(capacity // BATCH, *work["write"])
-        for operation in "write", "sample and update priorities":
-            before = processor_seconds()
-            repeat(batches, *work[operation])
-            spent = (processor_seconds() - before) / batches * 1e6
-            for side, time in zip(("caller", "shards and Ray"), spent, strict=True):
-                label = f"Ray, {shards} prioritized shards, {operation}, {BATCH} × {name}"
-                yield Row(f"{label}: CPU time of the {side}", time, {})
 
 
 @benchmark
@@ -179,5 +152,3 @@ def sharded_replay():
         if load({"Ray": partial(stack.enter_context, ray)}):
             for name, workload in WORKLOADS.items():
                 yield from rows_of(name, *workload)
-            for shards in 2, 8:
-                yield from processor_rows(shards)

@@ -3,9 +3,11 @@
 import copy
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,9 @@ import numpy as np
 import pytest
 
 from rlparts import (
+    Bits,
+    Column,
+    Compressed,
     EpisodeBuffer,
     Frames,
     Hindsight,
@@ -23,17 +28,20 @@ from rlparts import (
     ReplayBuffer,
     Sampler,
     Sequences,
+    Sparse,
     Step,
     Uniform,
     ValidationError,
+    View,
 )
+from rlparts.nest import map_leaves
 from tests.integrations.isolated_ray import REASON, ROOT, is_isolated, local_ray
 
 ray = pytest.importorskip("ray")
 
 from rlparts.integrations.ray import RowsLostWarning, ShardedReplay  # noqa: E402
-from rlparts.integrations.ray.columns import join  # noqa: E402
-from rlparts.integrations.ray.journal import Journal  # noqa: E402
+from rlparts.integrations.ray.cluster import Cluster  # noqa: E402
+from rlparts.integrations.ray.journal import Journal, Receipt  # noqa: E402
 
 # Ray's workers get this module's classes by value, and so need not import pytest.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -86,7 +94,10 @@ def by_value(replay, size=512):
 
 
 def everything(replay):
-    return replay.sample_batch(len(replay))
+    """All the rows, shard by shard, and in the order in which they were stored."""
+    batch = replay.sample_batch(len(replay))
+    order = np.lexsort(np.divmod(batch.ids, replay.shards))
+    return map_leaves(lambda path, field: field[order], batch)
 
 
 def assert_frequencies(values, probabilities):
@@ -105,7 +116,7 @@ def pid_of(actor):
 
 
 def crash(replay, shard):
-    actor = replay._actors[shard]
+    actor = replay._cluster.actors[shard]
     os.kill(pid := pid_of(actor), signal.SIGKILL)
     while replay.checkpoint_dir and pid_of(actor) == pid:
         time.sleep(0.01)
@@ -171,16 +182,6 @@ def test_bad_options_are_named(bad):
         ShardedReplay(**{"make_buffer": ReplayBuffer, "shards": 2} | bad)
 
 
-def test_parts_of_different_dtypes_join_unchanged_or_not_at_all():
-    dtypes = {}
-    joined = join(dtypes, "x", np.array([2**40 + 1]), np.array([0.5], np.float32))
-    assert joined.tolist() == [2**40 + 1, 0.5]
-    assert join(dtypes, "x", np.array([1])).dtype == np.float64
-    for other in np.array([0.5]), np.zeros((1, 2), int), np.array(["a"], object):
-        with pytest.raises(ValidationError, match="x across shards"):
-            join({}, "x", np.array([2**53 + 1]), other)
-
-
 def test_serials_stay_unique_when_the_machine_loses_what_was_not_synced(tmp_path):
     path = tmp_path / "journal"
     old = Journal(path, "run", 0, restarted=False)
@@ -199,13 +200,14 @@ def test_serials_stay_unique_when_the_machine_loses_what_was_not_synced(tmp_path
 
 def test_a_restart_keeps_the_ratio_and_forgets_writes_that_the_checkpoint_lacks(tmp_path):
     old = Journal(tmp_path / "journal", "run", 0, restarted=False)
-    old.writes["writer"] = [[0, 5, 0], [1, 8, 0]]
+    old.writes["writer"] = [Receipt(0, 5), Receipt(1, 8)]
     old.commit()  # As a save does that then dies before its checkpoint is whole.
-    old.note(8, sampled=3)
+    old.sampled = 3
+    old.note(8)
     new = Journal(tmp_path / "journal", "run", 5, restarted=True)
     for journal in old, new:
         journal._file.close()
-    assert new.writes == {"writer": [[0, 5, 0]]}
+    assert new.writes == {"writer": [(0, 5)]}
     assert (new.inserted, new.sampled, new.lost) == (8, 3, 3)
 
 
@@ -335,11 +337,12 @@ def test_a_users_sampler_draws_whole_batches_from_shards_chosen_by_size(make):
     write(replay, 0, range(4))
     write(replay, 1, range(4, 16))
     values, _, weights = draw(replay, 800, 2)
-    assert set(map(tuple, values.tolist())) == {(2, 3), (14, 15)} and (weights == [0, 1]).all()
+    assert set(map(tuple, np.sort(values).tolist())) == {(2, 3), (14, 15)}
+    assert (weights == values % 2).all()
     assert_frequencies(values[:, 0] // 14, [0.25, 0.75])
     for skip, size in (1, 1), (0, 3):
         replay.sampler.skip = skip
-        assert set(next(draw(replay, 50, size))[:, -1]) == {3 - skip, 15 - skip}
+        assert set(next(draw(replay, 50, size)).max(1)) == {3 - skip, 15 - skip}
 
 
 def test_a_users_sampler_keeps_its_own_state_in_each_shard(make, tmp_path):
@@ -385,13 +388,142 @@ def test_every_row_that_a_subclass_stores_gets_the_priority_of_the_row_sent(make
     assert by_value(replay)[1] == {2: 1, -3: 2, 3: 2, 4: 3}
 
 
-def test_a_seed_repeats_the_draws_and_copies_draw_their_own(make):
-    replays = [make(partial(ReplayBuffer, 100, seed=0), shards=1, prefetch=2) for _ in range(2)]
-    for replay in replays:
+def test_a_seed_repeats_the_draws_and_every_copy_has_a_stream_of_its_own(make):
+    def draws(seed):
+        replay = make(partial(ReplayBuffer, 100, seed=0), shards=1, prefetch=2)
+        replay.seed = seed
         write(replay, 0, range(100))
-    replays += [copy.copy(replays[0]), copy.copy(replays[0])]
-    first, second, *copies = (next(draw(replay, 6, 10)).tolist() for replay in replays)
-    assert first == second and copies[0] != copies[1] and first[:2] != first[2:4]
+        stored = ray.put(replay)  # One pickle for two copies.
+        replays = [replay, copy.copy(replay), copy.copy(replay), ray.get(stored), ray.get(stored)]
+        return [tuple(batch) for each in replays for batch in next(draw(each, 4, 10))]
+
+    seeded, again, unseeded = draws(5), draws(5), draws(None)
+    assert seeded == again and len({*seeded, *unseeded}) == 40
+
+
+@pytest.mark.parametrize("sampler", [Uniform, Prioritized])
+def test_any_slice_of_a_batch_is_a_fair_sample_and_windows_hold(make, sampler):
+    replay = make(lambda: ReplayBuffer(100, sampler=sampler()), prefetch=100)
+    write(replay, 0, range(6))
+    write(replay, 1, range(6, 8))
+    for place in next(draw(replay, 600, 4)).T:
+        assert_frequencies(place, [1 / 8] * 8)
+    replay.sampler.window = 3
+    assert_frequencies(next(draw(replay, 300, 4)), [0] * 3 + [1 / 5] * 5)
+
+
+class Halved(Column):
+    def encode(self, values):
+        return values / 2
+
+    def decode(self, stored, shape, dtype):
+        return (stored * 2).astype(dtype)
+
+
+class Span(NamedTuple):
+    start: Any
+    steps: Any
+
+
+class Spans(View):
+    length = 3
+
+    def read(self, window):
+        return Span(window.first("obs"), window.lengths)
+
+
+def test_columns_views_and_trusted_flags_work_and_outlast_a_crash(make, tmp_path):
+    pytest.importorskip("zstandard")
+    spec = {"action": Bits(), "reward": Halved(), "extras.a": Sparse(), "extras.b": Compressed()}
+    make_buffer = partial(EpisodeBuffer, 100, view=Spans(), spec=spec, trust_flags=True)
+    replay, local = make(make_buffer, checkpoint_dir=tmp_path), make_buffer()
+    steps = walk(0, 4)._replace(next_obs=np.zeros(4), extras={"a": np.eye(4), "b": np.eye(4)})
+    with replay.writer() as first, replay.writer() as second:
+        for target in first, local:
+            target.append_batch(steps, streams=0)
+        row = Step(9.0, 1, 3.0, 9.0, False, extras={"a": np.ones(4), "b": np.ones(4)})
+        second.append(row)
+        second.extend([row, row._replace(terminated=True)])
+        second.extend(local)
+    replay.save()
+    crash(replay, 1)
+    data = everything(replay).data
+    assert type(data) is Span and data.start.tolist() == [0, 1, 2, 3, 9, 9, 9, 0, 1, 2, 3]
+    assert data.steps.tolist() == [3, 3, 2, 1, 3, 2, 1, 3, 3, 2, 1]
+    with pytest.raises(
+        ValidationError, match="action"
+    ):  # Shard 1 refuses, so shard 0 keeps its own.
+        replay.update([0, 1], {"action": [1, 2]})
+    replay.save()
+    saved = make_buffer()
+    saved.restore(tmp_path / "shard-0-of-2.npz")
+    np.testing.assert_equal(list(saved), list(local))
+
+
+def test_on_sample_sees_each_batch_whole(make):
+    def centre(data, rng):
+        return {"x": data["x"] - data["x"].mean(), "noise": rng.random(len(data["x"]))}
+
+    replay = make(partial(ReplayBuffer, 100, on_sample=centre, seed=0))
+    for number in 0, 1:
+        write(replay, number, 2.0 ** np.arange(8) + number)
+    batches = [replay.sample_batch(4) for _ in range(30)]
+    assert all(batch.data["x"].sum() == 0 and batch.data["x"].all() for batch in batches)
+    assert len({batch.data["noise"][0] for batch in batches}) == 30
+    assert {id_ % 2 for batch in batches for id_ in batch.ids} == {0, 1}
+
+
+def test_sequences_with_every_option_and_ids_over_time(make, tmp_path):
+    options = {"first_only": ["action"], "omit": ["next_obs"], "across_episodes": True}
+    view = Sequences(2, before=1, pad=False, stride=2, step_ids=True, **options)
+    replay = make(prioritized(kind=EpisodeBuffer, view=view), checkpoint_dir=tmp_path)
+    crash(replay, 1)  # Its serials now differ from its ids.
+    with replay.writer(0) as first, replay.writer(1) as second:
+        first.append_batch(walk(0, 5), streams=0, priorities=[1, 9, 2, 9, 9])
+        second.append_batch(walk(10, 13), streams=0, priorities=[4, 9, 9])
+
+    def drawn():
+        (steps, mask), ids, weights = replay.sample_batch(70)
+        assert steps.next_obs is None and steps.action.shape == (70,)
+        assert ((ids == -1) == ~mask).all() and (ids[mask] % 2 == steps.obs[mask] // 10).all()
+        return steps, ids, dict(zip(steps.obs[:, 1], (1 / weights).round(3), strict=True))
+
+    steps, ids, priorities = drawn()
+    assert priorities == {0: 1, 2: 2, 10: 4}
+    assert np.unique(steps.obs[:, 1], return_counts=True)[1].tolist() == [10, 20, 40]
+    replay.update_priorities(ids, np.where(ids < 0, np.nan, steps.obs + 1))
+    assert replay.update(ids, {"reward": steps.obs * 2}) == (ids >= 0).sum()
+    steps, _, priorities = drawn()
+    assert priorities == {0: 1, 2: 3, 10: 11} and (steps.reward == steps.obs * 2).all()
+
+
+def test_writers_go_on_while_too_few_rows_can_be_drawn(make):
+    make_buffer = partial(EpisodeBuffer, 100, view=Sequences(5, pad=False))
+    replay = make(make_buffer, shards=1, samples_per_insert=1, slack=2)
+    writer = replay.writer()
+    thread = threading.Thread(
+        target=lambda: [writer.append_batch(walk(k, k + 1)) for k in range(14)]
+    )
+    thread.start()
+    assert sorted(replay.sample_batch(10).data.steps.obs[:, 0]) == list(range(10))
+    thread.join()
+    with pytest.raises(ValidationError, match="at most the 100 rows"):
+        replay.sample_batch(101)
+    with pytest.raises(AttributeError, match=r"replay\.sampler\.window"):
+        replay.window = 5
+
+
+def test_writers_whose_rows_are_gone_leave_nothing_in_the_shard(make):
+    replay = make(partial(EpisodeBuffer, 4, view=NStep(3, 1), trust_flags=True), shards=1)
+    for k in range(30):
+        with replay.writer() as writer:
+            writer.append_batch(walk(k, k + 1))
+
+    def sizes(host):
+        return len(host._shard.journal.writes), next(host._shard._receiver._pool._unused)
+
+    assert max(ray.get(inside(replay._cluster.actors[0], sizes))) <= 7
+    assert returns(replay) == dict.fromkeys(range(26, 30), 1)
 
 
 def test_data_is_copied_at_the_call_and_comes_back_as_the_callers_own(make):
@@ -401,7 +533,7 @@ def test_data_is_copied_at_the_call_and_comes_back_as_the_callers_own(make):
         big[:] = 2
         second.append_batch({"more": (big, ["b", "c"]), "x": [0.5, 1.5]})
         big[:] = 3
-    data, ids, weights = replay.sample_batch(4)
+    data, ids, weights = everything(replay)
     assert data["x"].tolist() == [1, 2, 0.5, 1.5] and type(data["more"]) is tuple
     assert data["more"][0].mean(1).tolist() == [1, 1, 2, 2]
     assert data["more"][1].tolist() == ["a", None, "b", "c"]
@@ -420,7 +552,7 @@ def test_tensors_travel_as_arrays(make):
     assert priorities == {1: 1, 2: 2}
     assert replay.update(torch.tensor([ids[2]]), {"x": values[1:] * 2}) == 1
     assert by_value(replay)[1] == {1: 1, 4: 2}
-    assert not ray.get(inside(replay._actors[0], lambda _: "torch" in sys.modules))
+    assert not ray.get(inside(replay._cluster.actors[0], lambda _: "torch" in sys.modules))
 
 
 # Episodes
@@ -455,7 +587,7 @@ def test_frames_hindsight_and_sequences_read_as_from_one_buffer(make):
         with replay.writer(number) as writer:
             for target in writer, local:
                 target.append_episode(observations, at[1:], at[1:] * 0.0, terminated=False)
-    ours, theirs = everything(replay).data, everything(local).data
+    ours, theirs = everything(replay).data, local.sample_batch(len(local), seed=0).data
     assert type(ours) is type(theirs) and ours.steps.extras is None and ours.steps.reward.any()
     np.testing.assert_equal(ours, theirs)
 
@@ -482,6 +614,9 @@ def test_errors_reach_the_caller_as_they_were_raised(make):
     with pytest.raises(AttributeError):
         replay.view = NStep(3, 1)
 
+    replay.writer(0).append_batch({"z": [5]})  # Its writer is gone, so the learner has to tell.
+    with pytest.raises(ValidationError, match="a shard refused"):
+        len(replay)
     with replay.writer(1) as writer:
         writer.append_batch({"y": [1]})
     with pytest.raises(ValidationError, match="x: expected this field"):
@@ -507,7 +642,7 @@ def test_pending_writes_are_bounded_and_prefetched_batches_need_no_shard(make, t
     write(replay, 0, [0])
     replay.sample_batch(1)
     writer = replay.writer(0)
-    hold(replay._actors[0], tmp_path / "gate")
+    hold(replay._cluster.actors[0], tmp_path / "gate")
     assert next(draw(replay, 3, 1)).tolist() == [[0]] * 3
     writer.timeout = 0.2
     for x in 1, 2, 3:
@@ -588,10 +723,10 @@ def test_a_killed_writer_blocks_nobody(make):
 
 
 def test_a_retried_write_is_stored_once_even_across_a_crash(make, tmp_path, monkeypatch):
-    replay, calls, call = make(shards=1, checkpoint_dir=tmp_path), [], ShardedReplay._call
+    replay, calls, call = make(shards=1, checkpoint_dir=tmp_path), [], Cluster.call
     writer = replay.writer(0)
     with monkeypatch.context() as patch:
-        patch.setattr(ShardedReplay, "_call", lambda *a: calls.append(a) or call(*a))
+        patch.setattr(Cluster, "call", lambda *a, **k: calls.append(a) or call(*a, **k))
         for x in range(12):
             writer.append_batch({"x": [x]})
     writer.flush()
@@ -605,22 +740,60 @@ def test_a_retried_write_is_stored_once_even_across_a_crash(make, tmp_path, monk
     assert everything(replay).data["x"].tolist() == list(range(12))
 
 
-def test_ray_retries_the_writes_that_a_crash_interrupts(make, tmp_path):
-    class Fragile(ReplayBuffer):
-        def append(self, transition):
-            if transition["x"] == 3 and not (tmp_path / "crashed").exists():
+def test_writes_keep_their_order_through_a_crash_and_a_deadly_one_is_given_up(make, tmp_path):
+    class Fragile(EpisodeBuffer):
+        def append(self, step, stream=0):
+            if step.obs == 20 or (step.obs == 0 and not (tmp_path / "crashed").exists()):
                 (tmp_path / "crashed").touch()
+                while not (tmp_path / "gate").exists():
+                    time.sleep(0.01)
                 os._exit(1)
-            return super().append(transition)
+            return super().append(step, stream)
 
-    replay = make(partial(Fragile, 100), shards=1, checkpoint_dir=tmp_path)
-    write(replay, 0, [0, 1])
+    make_buffer = partial(Fragile, 100, view=NStep(20, 1))
+    replay = make(make_buffer, shards=1, checkpoint_dir=tmp_path, max_pending=12)
+    with replay.writer() as writer:
+        for k in range(12):
+            writer.append_batch(walk(k, k + 1))
+        (tmp_path / "gate").touch()
+    assert list(returns(replay).items()) == [(k, 12 - k) for k in range(12)]
+
     replay.save()
-    with replay.writer(0) as writer:
-        writer.append_batch({"x": [2, 3]})
-        writer.append_batch({"x": [4]})
-    assert (tmp_path / "crashed").exists()
-    assert sorted(everything(replay).data["x"]) == [0, 1, 2, 3, 4]
+    for k in range(20, 23):
+        writer.append_batch(walk(k, k + 1))
+    with pytest.raises(RuntimeError, match="died 3 times during this write"):
+        writer.flush()
+    writer.flush()
+    assert list(returns(replay).items())[12:] == [(21, 2), (22, 1)]
+
+
+def test_a_write_that_comes_before_its_turn_is_sent_again(make, monkeypatch):
+    replay, held, call = make(shards=1), [], Cluster.call
+    writer = replay.writer()
+
+    def swap_the_first_two(*arguments, **options):
+        if not held:
+            held.append(partial(call, *arguments, **options))
+            return ray.put(True)
+        monkeypatch.undo()
+        reply = call(*arguments, **options)
+        held[0]()
+        return reply
+
+    monkeypatch.setattr(Cluster, "call", swap_the_first_two)
+    with writer:
+        for x in range(4):
+            writer.append({"x": x})
+    assert everything(replay).data["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_directory_from_the_first_release_opens(make, tmp_path):
+    shutil.copytree(ROOT / "tests/saved/v1-ray", tmp_path, dirs_exist_ok=True)
+    with pytest.warns(RowsLostWarning, match="^1 rows"):
+        replay = make(prioritized(), checkpoint_dir=tmp_path)
+    assert by_value(replay) == ({0: 0, 1: 2, 2: 1}, {0: 1, 1: 2, 2: 4})
+    write(replay, 1, [4])
+    assert replay.update([3], {"x": [9]}) == 0 and by_value(replay)[0][4] > 3
 
 
 def test_old_ids_never_touch_newer_rows_after_crashes_or_in_a_new_run(make, tmp_path):
@@ -685,7 +858,7 @@ def test_the_learner_carries_on_and_open_episodes_end_at_a_crash(make, tmp_path,
 
     monkeypatch.setattr(ShardedReplay, "_share_out", crash_then_share_out)
     with pytest.warns(RowsLostWarning, match="^20 rows"):
-        assert replay.sample_batch(4).data.obs.tolist() == [0, 1, 10, 11]
+        assert sorted(replay.sample_batch(4).data.obs) == [0, 1, 10, 11]
     writer.append_batch(walk(2, 4), [0, 0])  # It looks like the saved episode's next step.
     writer.flush()
     assert returns(replay) == {0: 2, 1: 1, 2: 2, 3: 1, 10: 2, 11: 1}
@@ -765,7 +938,7 @@ def test_whole_batches_come_from_shards_that_have_enough_rows(make):
     replay = make(partial(Own, 100))
     write(replay, 0, range(10))
     write(replay, 1, range(100, 109))
-    assert {tuple(replay.sample_batch(10).data["x"]) for _ in range(20)} == {tuple(range(10))}
+    assert all(sorted(replay.sample_batch(10).data["x"]) == list(range(10)) for _ in range(20))
     with pytest.raises(ValidationError, match="append_batch"):
         write(make(prioritized(kind=Own)), 0, [1], priorities=[1])
 
@@ -773,15 +946,14 @@ def test_whole_batches_come_from_shards_that_have_enough_rows(make):
 # The example and the manual
 
 
-def test_apex_learns_cartpole(cluster, tmp_path):
+def test_apex_learns_cartpole(cluster, monkeypatch):
     pytest.importorskip("gymnasium")
-    pytest.importorskip("matplotlib")
+    pytest.importorskip("tqdm")
     import apex_cartpole
 
-    _, curve = apex_cartpole.train(seed=0, rounds=20)
-    assert max(curve) > 75  # A random policy scores about 22.
-    apex_cartpole.plot(curve, tmp_path / "curve.png")
-    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.setattr(apex_cartpole, "BEST_RETURN", 75)  # A random policy scores about 22.
+    _, curve = apex_cartpole.train(0, 40, apex_cartpole.actors_on_ray)
+    assert curve[-1] >= 75
 
 
 def test_the_manual_runs(cluster, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
-"""Replay that is spread over Ray actors, for many actor processes or machines."""
+"""Replay that is spread over Ray actors, for actors on many machines."""
 
 from rlparts.integrations.ray.replay import RowsLostWarning, ShardedReplay
-from rlparts.integrations.ray.writer import Writer
+from rlparts.writers import Writer
 
 __all__ = ["RowsLostWarning", "ShardedReplay", "Writer"]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,30 @@ from rlparts.validation import Array
 _RESERVE = 2**16  # Serials set aside on disk at a time, so that few writes wait for the disk.
 
 
+class Receipt(NamedTuple):
+    """A write that was dealt with, and the buffer's next id after it."""
+
+    number: int
+    next_id: int
+
+
 class Journal:
     """A restored buffer issues its lost ids again, so rows go by serials, which never repeat.
 
     Each start of the shard opens a range of serials, beyond all that were reserved before. The
     file is one line of counters, overwritten in place, and then the rest as JSON.
+
+    Attributes:
+        writes: Each writer's latest writes, with the writer that wrote last at the end.
+        kills: By its token, how often a call was under way when the shard died.
     """
 
     def __init__(self, path: Path | None, run: str, next_id: int, restarted: bool) -> None:
         self.path, self.run, self.next_id = path, run, next_id
         self.inserted = self.sampled = self.lost = 0
-        self.writes: dict[str, list[list[int]]] = {}  # By writer: `[number, next_id then, ...]`.
+        self.writes: dict[str, list[Receipt]] = {}
+        self.kills: Counter[str] = Counter()
+        self._call = 0  # The token of the call that is under way.
         self.starts = np.zeros((1, 2), np.int64)  # `[first serial, first id]` of each range.
         self._file: IO[bytes] | None = None
         same_run = False
@@ -36,9 +50,11 @@ class Journal:
             self.starts = np.vstack([self.starts, [max(state["reserved"], self.issued), next_id]])
             if same_run := state["run"] == run:
                 self.lost += state["lost"]
-                self.inserted, self.sampled = counters[1:]
+                self.inserted, self.sampled, last_call = counters[1:]
+                self.kills = Counter(state["kills"]) + Counter([str(last_call)])
                 for writer, writes in state["writes"].items():
-                    self.writes[writer] = [write for write in writes if write[1] <= next_id]
+                    if saved := [Receipt(*write) for write in writes if write[1] <= next_id]:
+                        self.writes[writer] = saved
         if restarted and not same_run:
             raise RuntimeError(
                 f"A shard restarted, but {path} is gone or belongs to a newer ShardedReplay."
@@ -48,9 +64,11 @@ class Journal:
 
     @property
     def issued(self) -> int:
+        """The next serial."""
         return int(self.starts.item(-1, 0) + self.next_id - self.starts.item(-1, 1))
 
     def serials(self, ids: Array) -> Array:
+        """Give the serials of these ids of the buffer."""
         first_serials, first_ids = self.starts.T
         return np.asarray(
             ids + (first_serials - first_ids)[first_ids[1:].searchsorted(ids, "right")]
@@ -63,10 +81,10 @@ class Journal:
         ids = serials - (first_serials - first_ids)[ranges]
         return ids, ids < np.append(first_ids[1:], self.next_id)[ranges]
 
-    def note(self, next_id: int, sampled: int = 0) -> None:
-        """Count rows that were stored or drawn. No serial may leave the shard before this."""
+    def note(self, next_id: int, call: int = 0) -> None:
+        """Record the counts, and which call is under way. No serial may leave before this."""
         self.inserted += next_id - self.next_id
-        self.next_id, self.sampled = next_id, self.sampled + sampled
+        self.next_id, self._call = next_id, call
         if self._file and self.issued > self._reserved:
             self.commit()
         elif self._file:
@@ -80,7 +98,7 @@ class Journal:
         if self._file and not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
             raise RuntimeError(f"A newer ShardedReplay has taken over {self.path.parent}.")
         reserved = self.issued + _RESERVE
-        state = {"run": self.run, "lost": self.lost, "writes": self.writes}
+        state = {"run": self.run, "lost": self.lost, "writes": self.writes, "kills": self.kills}
         state |= {"starts": self.starts.tolist(), "reserved": reserved}
         with replacing(str(self.path)) as file:
             file.write(self._counters() + json.dumps(state).encode())
@@ -89,4 +107,4 @@ class Journal:
         self._file, self._reserved = self.path.open("r+b", buffering=0), reserved
 
     def _counters(self) -> bytes:
-        return b"[%20d,%20d,%20d]\n" % (self.next_id, self.inserted, self.sampled)
+        return b"[%20d,%20d,%20d,%20d]\n" % (self.next_id, self.inserted, self.sampled, self._call)

@@ -2,56 +2,48 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 import threading
-import time
 import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import attrs
 import numpy as np
 
-from rlparts.integrations.ray.columns import combine, join, portable, structure
-from rlparts.integrations.ray.shard import Host, Shard, Status, Unanswered, ray
-from rlparts.integrations.ray.writer import Writer
-from rlparts.nest import Node
+from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch
+from rlparts.integrations.ray.sender import Sender
+from rlparts.integrations.ray.shard import Description, Host, Plan, Status, ray
+from rlparts.randomness import spawn, to_generator
 from rlparts.replay.buffer import Batch, ReplayBuffer
+from rlparts.replay.joining import (
+    Joiner,
+    check_joint_ids,
+    pick_rows,
+    priority_update,
+    route,
+    rows_needed,
+)
 from rlparts.replay.samplers import Prioritized, Sampler, Uniform, importance_weights
 from rlparts.validation import (
     Array,
     ValidationError,
-    as_floats,
-    as_generator,
-    as_integers,
-    as_vector,
     check_count,
     check_flag,
     check_instance,
-    check_number,
-    check_shape,
     checked,
     invalid,
-    require,
 )
-
-T = TypeVar("T")
+from rlparts.writers import Writer
+from rlparts.writers.ratio import Paced, ratio_for
 
 
 class RowsLostWarning(RuntimeWarning):
     """A shard came back from its checkpoint, without the rows written since."""
-
-
-def _connected() -> Any:
-    """Ray would start a cluster of its own on being used without one."""
-    if not ray.is_initialized():
-        raise RuntimeError("Ray is not initialised. Connect to your cluster with ray.init first.")
-    return ray
 
 
 def _option(default: Any, check: Callable[..., Any], name: str, *bounds: Any, **rules: bool) -> Any:
@@ -59,34 +51,54 @@ def _option(default: Any, check: Callable[..., Any], name: str, *bounds: Any, **
 
 
 def _check_directory(name: str, path: Any) -> Path:
-    return Path(
-        check_instance(name, Path(path) if type(path) is str else path, os.PathLike)
-    ).resolve()
-
-
-_positive = functools.partial(check_number, above=True)
+    path = check_instance(name, Path(path) if type(path) is str else path, os.PathLike)
+    return Path(path).expanduser().resolve()
 
 
 @attrs.define(eq=False)
 class _Local:
     """What each copy of a `ShardedReplay` has to itself."""
 
-    rng: np.random.Generator = attrs.Factory(np.random.default_rng)
+    pickled_as: str = ""  # Names the pickle that a copy came from, until its first draw.
     lock: threading.RLock = attrs.Factory(threading.RLock)
-    statuses: list[Status] = attrs.Factory(list)
+    joiner: Joiner = attrs.Factory(lambda: Joiner("shards"))
+    issued: list[int] = attrs.Factory(list)  # Each shard's next serial, at the last survey.
     updates: list[tuple[Array, Array]] = attrs.Factory(list)
     wanted: tuple[int, int | None] | None = None  # The batch size and window of those below.
     requested: list[list[Any]] | None = None  # For each batch, the replies with its parts.
-    ready: deque[list[Batch]] = attrs.Factory(deque)
-    root: Node = attrs.field(init=False)
-    dtypes: dict[str, np.dtype[Any]] = attrs.Factory(dict)
+    ready: deque[list[Batch[Any]]] = attrs.Factory(deque)
 
 
-@attrs.define(eq=False, repr=False, getstate_setstate=False)
-class ShardedReplay:
-    """`shards` buffers from `make_buffer()`, each in a Ray actor, that are drawn from as one."""
+@attrs.define(slots=False, eq=False, repr=False)
+class ShardedReplay(Paced):
+    """Buffers in Ray actors, which writers fill and a learner draws from as from one.
 
-    make_buffer: Callable[[], ReplayBuffer] = attrs.field(
+    It can be sent to Ray tasks and actors, and shared by threads. As a context manager, it calls
+    `close` at the end of the block.
+
+    Args:
+        make_buffer: Runs in each shard, and gives its `ReplayBuffer` or `EpisodeBuffer`.
+        shards: How many there are.
+        checkpoint_dir: Where shards save and restart from. Every node must see it.
+        allow_pickle: Passed to each buffer's `save` and `restore`.
+        classes: Your own container classes in transitions, which a shard needs to restore them.
+        prefetch: How many batches are fetched in one round. 0 draws at each call.
+        max_pending: How many writes one writer may have under way before it waits.
+        min_rows: Draws wait until the shards hold so many rows.
+        samples_per_insert: If given, each row stored beyond `min_rows` earns so many sampled rows.
+        slack: Under `samples_per_insert`, writers wait while they are so many rows ahead.
+        timeout: The seconds that any wait may take.
+        seed: Governs all draws. The buffers' own generators are not used.
+        actor_options: For Ray's `options`, such as `resources` or `memory`.
+
+    Attributes:
+        sampler: A copy of the shards' sampler. What is assigned on it reaches them.
+
+    Raises:
+        RuntimeError: Ray is not initialised.
+    """
+
+    make_buffer: Callable[[], ReplayBuffer[Any]] = attrs.field(
         **checked(check_instance, "make_buffer", Callable, fixed=True)
     )
     shards: int = _option(attrs.NOTHING, check_count, "shards", fixed=True)
@@ -96,53 +108,45 @@ class ShardedReplay:
         **checked(_check_directory, "checkpoint_dir", optional=True, fixed=True),
     )
     allow_pickle: bool = _option(False, check_flag, "allow_pickle", fixed=True)
-    classes: tuple[type, ...] = _option((), check_instance, "classes", Sequence, fixed=True)
+    classes: Sequence[type] = _option((), check_instance, "classes", Sequence, fixed=True)
     prefetch: int = _option(8, check_count, "prefetch", 0)
     max_pending: int = _option(8, check_count, "max_pending")
-    min_rows: int = _option(1, check_count, "min_rows", fixed=True)
-    samples_per_insert: float | None = _option(
-        None, _positive, "samples_per_insert", optional=True, fixed=True
+    actor_options: Mapping[str, Any] | None = attrs.field(
+        default=None,
+        kw_only=True,
+        **checked(check_instance, "actor_options", Mapping, optional=True, fixed=True),
     )
-    slack: int = _option(1000, check_count, "slack", fixed=True)
-    timeout: float = _option(60, _positive, "timeout")
-    _seed: Any = attrs.field(default=None, kw_only=True)
-    _actor_options: Mapping[str, Any] | None = _option(
-        None, check_instance, "actor_options", Mapping, optional=True
+    rng: np.random.Generator = attrs.field(
+        default=None, alias="seed", kw_only=True, converter=to_generator
     )
-    _local: _Local = attrs.field(init=False)
-    _actors: list[Any] = attrs.field(init=False)
-    _probe: ReplayBuffer = attrs.field(init=False)  # Checks priorities before they are sent.
-    _in_parts: bool = attrs.field(init=False)
-    _unassigned: bytes = attrs.field(init=False, default=b"")
-    _warm_up: int = attrs.field(init=False)  # Rows that earn no samples.
+    sampler: Sampler = attrs.field(init=False, on_setattr=attrs.setters.frozen)
+    _cluster: Cluster = attrs.field(init=False)
+    _buffers: Description = attrs.field(init=False)
+    _local: _Local = attrs.field(init=False, factory=_Local)
+    _unassigned: bytes = attrs.field(init=False, default=b"")  # The sampler's first state.
     _lost: int = attrs.field(init=False, default=0)
+    _writers: int = attrs.field(init=False, default=0)
 
     def __attrs_post_init__(self) -> None:
-        self._local = _Local(as_generator("seed", self._seed))
-        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(self._actor_options or {})}
+        super().__attrs_post_init__()
+        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(self.actor_options or {})}
         options |= {"max_task_retries": -1, "max_concurrency": 1}
         options["max_restarts"] = -1 if self.checkpoint_dir else 0  # No journal: ids would repeat.
-        host = _connected().remote(Host).options(**options)
+        host = connected().remote(Host).options(**options)
         classes = tuple(check_instance("classes", kind, type) for kind in self.classes)
-        shared = self.shards, self.checkpoint_dir, self.allow_pickle, classes, uuid.uuid4().hex
-        self._actors = [
-            host.remote(functools.partial(Shard, self.make_buffer, index, *shared))
-            for index in range(self.shards)
-        ]
+        files = self.checkpoint_dir, self.allow_pickle, classes
+        plan = Plan(self.make_buffer, self.shards, *files, run=uuid.uuid4().hex)
+        self._cluster = Cluster(tuple(host.remote(plan, index) for index in range(self.shards)))
         try:
-            sampler, self._in_parts = self._get(self._call(0, "describe"))
-            self._probe = ReplayBuffer(1, sampler=sampler)
-            self._probe.append(0)
+            buffers = self._ask_each("describe")
+            self._buffers = buffers[0]._replace(capacity=max(each.capacity for each in buffers))
+            object.__setattr__(self, "sampler", self._buffers.sampler)
             self._unassigned = self._sampler_state()
-            self._warm_up = max(0, self.min_rows - len(self))
+            ratio = ratio_for(self, len(self), sum(each.capacity for each in buffers))
+            self._cluster = Cluster(self._cluster.actors, self._buffers.in_parts, ratio)
         except BaseException:
             self.close()
             raise
-
-    @property
-    def sampler(self) -> Sampler:
-        """A copy of the shards' sampler. What is assigned on it, such as `beta`, reaches them."""
-        return self._probe.sampler
 
     @property
     def lost_rows(self) -> int:
@@ -152,43 +156,66 @@ class ShardedReplay:
     def __len__(self) -> int:
         return sum(status.rows for status in self._survey())
 
-    def writer(self, number: int) -> Writer:
-        """A new writer, to shard `number % shards`. Hand it to the process that will write."""
-        return Writer(self, check_count("number", number, 0) % self.shards)
+    def writer(self, number: int | None = None) -> Writer:
+        """Give a new writer to shard `number % shards`, or by default to each shard in turn."""
+        if number is None:
+            number, self._writers = self._writers, self._writers + 1
+        shard = check_count("number", number, 0) % self.shards
+        sender = Sender(self._cluster, shard, self.max_pending, self.timeout)
+        return Writer(self._buffers.terms, sender)
 
-    def sample_batch(self, batch_size: int) -> Batch:
-        """Draw as one buffer with all the rows would. Waits for enough rows, up to `timeout`."""
+    def sample_batch(self, batch_size: int) -> Batch[Any]:
+        """Draw as one buffer with all the rows would, once there are enough of them.
+
+        Raises:
+            ValidationError: A shard has refused a write that no writer has raised yet.
+            TimeoutError: The wait outlasted `timeout`. The call can be made again.
+        """
         batch_size, local = check_count("batch_size", batch_size), self._local
         with local.lock:
             if local.wanted != (wanted := (batch_size, getattr(self.sampler, "window", None))):
                 local.wanted, local.requested, local.ready = wanted, None, deque()
+            if local.pickled_as:  # One pickle, as from `ray.put`, can have become many copies.
+                earlier = fetch(self._cluster.call(0, "count_copy", local.pickled_as), self.timeout)
+                self.rng, local.pickled_as = spawn(self.rng, earlier + 1)[-1], ""
             while not local.ready:
-                local.requested = local.requested or self._wait(
-                    lambda: self._request(batch_size), f"rows for a batch of {batch_size}"
-                )
-                self._collect(local.requested)
-                local.requested = self._request(batch_size) if self.prefetch else None
-            parts, ids, weights = zip(*local.ready.popleft(), strict=True)
-            data = combine(local.root, functools.partial(join, local.dtypes), *parts)
-        joined = np.concatenate(weights)
-        if self._in_parts and isinstance(self.sampler, Prioritized):
-            joined = importance_weights(joined, self.sampler.beta)
-        return Batch(data, np.concatenate(ids), joined)
+                self._collect(local.requested or self._request(batch_size, wait=True))
+                local.requested = self._request(batch_size, wait=False) if self.prefetch else None
+            batch = local.joiner.join(local.ready.popleft(), self.rng)
+        if self._cluster.in_parts and isinstance(self.sampler, Prioritized):
+            return batch._replace(weights=importance_weights(batch.weights, self.sampler.beta))
+        return batch
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
-        """Set priorities to `|error| + epsilon`. They are sent ahead of the next draw."""
-        with self._local.lock:
-            ids = self._check_ids(ids)
-            self._local.updates.append((ids.copy(), self._check_errors("errors", errors, len(ids))))
+        """Set priorities to `|error| + epsilon`. They go with the next fetch.
+
+        Args:
+            ids: `[B]` or `[B, T]` ids that `sample_batch` gave. Rows that are gone are skipped.
+            errors: One for each id.
+        """
+        local = self._local
+        with local.lock:
+            update = priority_update(self._check_ids(ids), errors, [self.sampler])
+            local.updates.append(update)
             # A copy that never draws has no next fetch to send them with.
-            if len(self._local.updates) > self.prefetch or self._local.wanted is None:
+            if len(local.updates) > self.prefetch or local.wanted is None:
                 self._survey()
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
-        """Overwrite the fields that `values` names, in rows still stored. Gives how many were."""
-        ids, values = self._check_ids(ids), portable(check_instance("values", values, Mapping))[0]
-        shards = np.unique(ids % self.shards).tolist()
-        return sum(self._get([self._call(shard, "update", ids, values) for shard in shards]))
+        """Overwrite the fields that `values` names, in rows still stored.
+
+        Args:
+            ids: `[B]` or `[B, T]` ids that `sample_batch` gave.
+            values: By path, `[B, ...]` or `[B, T, ...]` values.
+
+        Returns:
+            How many rows were found.
+        """
+        routes = route(self._check_ids(ids), self.shards)
+        updates = [(shard, "update", own, pick_rows(values, rows)) for shard, rows, own in routes]
+        if len(updates) > 1:  # No shard may take values that another refuses.
+            fetch([self._cluster.call(*update, True) for update in updates], self.timeout)
+        return sum(fetch([self._cluster.call(*update, False) for update in updates], self.timeout))
 
     def flush(self) -> None:
         """Wait until the shards have the priorities from `update_priorities`."""
@@ -200,17 +227,16 @@ class ShardedReplay:
             raise invalid("checkpoint_dir", "a directory to save to", "None")
         self._survey()
         # If nothing was assigned here, the shards know better: another copy may be the learner.
-        state = self._sampler_state()
-        self._get([self._call(shard, "save", state) for shard in range(self.shards)])
+        self._ask_each("save", self._sampler_state())
 
     def close(self) -> None:
         """Stop the shards, for every copy and writer. Nothing is saved."""
         if ray.is_initialized():
             if replies := [reply for batch in self._local.requested or () for reply in batch]:
                 ray.wait(replies, num_returns=len(replies), timeout=1)  # Else Ray logs a failure.
-            for actor in self._actors:
-                ray.kill(actor)
-        self._actors, self._local = [], _Local()
+            for actor in self._cluster.actors:
+                connected().kill(actor)
+        self._cluster, self._local = Cluster(()), _Local()
 
     def __enter__(self) -> ShardedReplay:
         return self
@@ -219,65 +245,64 @@ class ShardedReplay:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in attrs.fields(type(self))} | {"_local": None}
+        return super().__getstate__() | {"rng": spawn(self.rng, 1)[0], "_local": uuid.uuid4().hex}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in (state | {"_local": _Local()}).items():
-            object.__setattr__(self, name, value)
+        super().__setstate__(state | {"_local": _Local(state["_local"])})
 
-    # Drawing
+    def _request(self, batch_size: int, wait: bool) -> list[list[Any]]:
+        """Ask for the next batches. Without `wait`, that is none if rows or ratio fall short."""
+        cluster, in_parts = self._cluster, self._cluster.in_parts
+        capacity, sources = self._buffers.capacity, self.shards if in_parts else 1
+        needed = rows_needed(self.sampler, batch_size, capacity, sources)
+        state = self._sampler_state(always=in_parts)  # The shares rest on this `window`.
 
-    def _request(self, batch_size: int) -> list[list[Any]] | None:
-        """Ask for the next batches, unless rows are too few or `samples_per_insert` says no."""
-        statuses, sampler, batches = self._survey(), self.sampler, max(1, self.prefetch)
-        rows = np.array([status.rows for status in statuses])
-        if self.samples_per_insert:  # One batch on credit, so that both sides never wait at once.
-            owed = self._lead(statuses) * self.samples_per_insert
-            batches = min(batches, int(owed // batch_size) + 1)
-        if batches < 1 or rows.sum() < self.min_rows:
-            return None
-        if isinstance(sampler, Uniform):
-            rows = rows.clip(max=sampler.window or rows.max())
-            if not sampler.replace and not self._in_parts:
-                rows[rows < batch_size] = 0  # A whole batch has to come from one shard.
-            if rows.sum() < batch_size and not sampler.replace:
-                return None
-        sizes = self._share_out(rows, statuses, batches, batch_size)
-        state = self._sampler_state(always=self._in_parts)  # The shares rest on this `window`.
-        replies = {}
+        def survey() -> list[Status]:
+            return self._survey(state, needed)
+
+        def allowed(counts: Any) -> float:
+            return min(cluster.ratio.batches_allowed(counts, batch_size), max(1, self.prefetch))
+
+        wanted = f"rows for a batch of {batch_size}"
+        statuses = cluster.wait(survey, allowed, wanted, self.timeout) if wait else survey()
+        if (batches := int(allowed(cluster.counts(statuses)))) < 1:
+            return []
+        sizes, replies = self._share_out(statuses, batches, batch_size, needed), {}
         for shard in np.flatnonzero(sizes.any(0)).tolist():
-            own, seed = [*filter(None, sizes[:, shard].tolist())], self._local.rng.integers(2**63)
-            arguments = own, int(seed), statuses[shard], state, self._in_parts
+            own, seed = [*filter(None, sizes[:, shard].tolist())], int(self.rng.integers(2**63))
             # One result a batch: Ray sends small ones inline, which is far cheaper than its store.
-            draw = self._actors[shard].call.options(num_returns=len(own)).remote("draw", *arguments)
+            arguments = own, seed, statuses[shard], state
+            draw = cluster.call(shard, "draw", *arguments, results=len(own))
             replies[shard] = iter(draw if len(own) > 1 else [draw])
         return [[next(replies[shard]) for shard in row.nonzero()[0].tolist()] for row in sizes]
 
-    def _share_out(self, rows: Array, statuses: list[Status], batches: int, size: int) -> Array:
+    def _share_out(self, statuses: list[Status], batches: int, size: int, needed: int) -> Array:
         """Give how many rows of each batch come from each shard, as `[batch, shard]`."""
-        rng, sampler, masses = self._local.rng, self.sampler, [s.mass for s in statuses]
-        ends = np.cumsum(masses if any(masses) else rows)
-        if not self._in_parts:
-            return rng.multinomial(1, np.diff(ends, prepend=0) / ends[-1], batches) * size
-        if isinstance(sampler, Uniform):
-            draw, count = Uniform(sampler.replace).draw, ends.item(-1)
-            cuts = np.array(
-                [draw(count, size, rng, None)[0].searchsorted(ends) for _ in range(batches)]
-            )
-        else:  # Stratified: each shard gets its share, rounded up or down at random.
-            cuts = (ends / ends[-1] * size + rng.random((batches, 1))).astype(int).clip(max=size)
-        return np.diff(cuts, prepend=0)
+        rows, masses = np.array([[status.drawable, status.mass] for status in statuses]).T
+        shares = masses if masses.any() else rows
+        if not self._cluster.in_parts:
+            shares = shares * (rows >= needed)
+            return np.asarray(self.rng.multinomial(1, shares / shares.sum(), batches) * size)
+        if not isinstance(self.sampler, Uniform):
+            # Stratified: each shard gets its share, rounded up or down at random.
+            ends = shares.cumsum()
+            cuts = ends / ends[-1] * size + self.rng.random((batches, 1))
+            return np.diff(cuts.astype(int).clip(max=size), prepend=0)
+        ends, draw = rows.cumsum(), Uniform(self.sampler.replace).draw
+        drawn = [draw(int(ends[-1]), size, self.rng, None)[0] for _ in range(batches)]
+        owners = ends.searchsorted(drawn, "right")
+        return np.array([np.bincount(batch, minlength=self.shards) for batch in owners])
 
     def _collect(self, requested: list[list[Any]]) -> None:
         local = self._local
         local.requested = None
         try:
-            parts = self._get([reply for batch in requested for reply in batch])
+            parts = fetch([reply for batch in requested for reply in batch], self.timeout)
         except Unanswered:
             local.requested = requested
             raise
-        if None not in parts:  # Else a shard restarted, and the shares no longer hold.
-            local.root, rest = structure(parts[0].data), iter(parts)
+        if None not in parts:  # Else a shard has lost rows, and the shares no longer hold.
+            rest = iter(parts)
             local.ready.extend([next(rest) for _ in batch] for batch in requested)
 
     def _sampler_state(self, always: bool = False) -> bytes:
@@ -288,86 +313,36 @@ class ShardedReplay:
         self._unassigned = b""
         return state
 
-    def _lead(self, statuses: list[Status]) -> float:
-        """By how many rows the writers are ahead of `samples_per_insert`."""
-        assert self.samples_per_insert
-        paid_for = sum(status.sampled for status in statuses) / self.samples_per_insert
-        return sum(status.inserted for status in statuses) - self._warm_up - paid_for
-
-    # Checks
-
     def _check_ids(self, ids: Any) -> Array:
-        array = as_integers("ids", ids)
-        serials, shards = np.divmod(array, self.shards)
-
-        def issued() -> Array:
-            ends = np.array([status.issued for status in self._local.statuses or self._survey()])
-            return np.asarray((serials >= 0) & (serials < ends[shards]))
-
-        if not issued().all():
-            self._survey()  # They may be newer than the last one.
-            require("ids", array, issued(), "ids that this replay issued")
-        return array
-
-    def _check_errors(self, name: str, errors: Any, rows: int) -> Array:
-        array: Array = check_shape(name, as_floats(name, as_vector(name, errors)), (rows,)).copy()
         try:
-            self._probe.update_priorities(np.zeros(rows, np.int64), array)
-        except ValidationError as error:
-            raise ValidationError(str(error).replace("errors:", f"{name}:")) from None
-        return array
+            return check_joint_ids(ids, self._local.issued or [0] * self.shards)
+        except ValidationError:  # They may be newer than the last survey.
+            return check_joint_ids(ids, [status.issued for status in self._survey()])
 
-    # Calls
+    def _ask_each(self, method: str, *arguments: Any) -> list[Any]:
+        replies = [self._cluster.call(shard, method, *arguments) for shard in range(self.shards)]
+        return list(fetch(replies, self.timeout))
 
-    def _survey(self) -> list[Status]:
+    def _survey(self, sampler_state: bytes = b"", needed: int = 0) -> list[Status]:
         """Send the priorities that are waiting, and ask every shard how it stands."""
-        local, shards = self._local, range(self.shards)
+        local, call, updates = self._local, self._cluster.call, {}
         with local.lock:
-            updates: list[Any] = [None] * self.shards
             if local.updates:
                 ids, errors = map(np.concatenate, zip(*local.updates, strict=True))
-                masks = [ids % self.shards == shard for shard in shards]
-                updates, local.updates = [(ids[mask], errors[mask]) for mask in masks], []
-            statuses: list[Status] = self._get(
-                [self._call(i, "status", updates[i]) for i in shards]
-            )
+                updates = {i: (own, errors[rows]) for i, rows, own in route(ids, self.shards)}
+                local.updates = []
+            shards = range(self.shards)
+            replies = [call(i, "status", updates.get(i), 0, sampler_state, needed) for i in shards]
+            statuses: list[Status] = fetch(replies, self.timeout)
             highest = max(status.highest for status in statuses)
-            behind = [i for i in shards if statuses[i].highest < highest]
-            if behind:
-                self._get([self._call(shard, "status", None, highest) for shard in behind])
-            local.statuses, lost = statuses, sum(status.lost for status in statuses)
+            if behind := [i for i in shards if statuses[i].highest < highest]:
+                fetch([call(shard, "status", None, highest) for shard in behind], self.timeout)
+            local.issued, lost = [s.issued for s in statuses], sum(s.lost for s in statuses)
             if lost > self._lost:
                 news, self._lost = lost - self._lost, lost
                 message = f"{news} rows written after the last checkpoint were lost, {lost} in all."
                 warnings.warn(message, RowsLostWarning, stacklevel=3)
+            if refusals := [status.refusal for status in statuses if status.refusal]:
+                self._ask_each("forget_refusals", None)
+                raise ValidationError(f"{refusals[0]} (In a write that a shard refused.)")
             return statuses
-
-    def _wait(self, attempt: Callable[[], T | None], wanted: str) -> T:
-        deadline, pause = time.monotonic() + self.timeout, 0.001
-        while (result := attempt()) is None:
-            if time.monotonic() > deadline:
-                totals = Status(*map(sum, zip(*self._local.statuses, strict=True)))
-                raise TimeoutError(
-                    f"Waited {self.timeout} s for {wanted}. {totals.rows} rows are stored"
-                    f" (min_rows={self.min_rows}); {totals.inserted} were inserted and"
-                    f" {totals.sampled} sampled (samples_per_insert={self.samples_per_insert})."
-                )
-            time.sleep(pause := min(2 * pause, 0.05))
-        return result
-
-    def _call(self, shard: int, method: str, *arguments: Any) -> Any:
-        _connected()
-        if not self._actors:
-            raise RuntimeError("This ShardedReplay is closed.")
-        return self._actors[shard].call.remote(method, *arguments)
-
-    def _get(self, replies: Any) -> Any:
-        try:
-            return _connected().get(replies, timeout=self.timeout)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from error
-        except ray.exceptions.GetTimeoutError as error:
-            raise Unanswered(f"Waited {self.timeout} s for a shard to answer.") from error
-        except ray.exceptions.RayActorError as error:
-            cause = "it was closed, its creator ended, or it died with no checkpoint_dir"
-            raise RuntimeError(f"A shard is gone: {cause}.") from error
