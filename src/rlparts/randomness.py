@@ -50,6 +50,10 @@ class Stream(Generator):
         key = (*self.origin.spawn_key, _OUR_BRANCH, self.children)
         return SeedSequence(self.origin.entropy, spawn_key=key)
 
+    def spawn(self, n_children: int) -> list[Generator]:
+        """As `Generator.spawn`, which could not build a subclass."""
+        return [Stream(self.next_child()) for _ in range(n_children)]
+
     def __reduce__(self) -> Any:
         if self.origin is None:
             return Stream, ()
@@ -74,8 +78,6 @@ def to_generator(seed: Seed) -> Generator:
 
 def spawn(rng: Generator, count: int) -> list[Generator]:
     """Give `count` streams that are independent of `rng`, of each other and of earlier ones."""
-    if isinstance(rng, Stream):
-        return [Stream(rng.next_child()) for _ in range(count)]
     return list(rng.spawn(count))
 
 

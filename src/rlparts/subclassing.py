@@ -29,11 +29,11 @@ class Subclassable:
     rlparts's own classes also refuse attributes that they do not have.
     """
 
-    _settled: ClassVar[bool]
+    _settled: ClassVar[bool]  # Whether `__new__` has prepared this very class.
     _has_base_to_start: ClassVar[bool]
-    _redeclared: ClassVar[list[Any]]
-    _class_body: ClassVar[dict[str, Any]]
-    _class_defaults: ClassVar[dict[str, Any]] = {}
+    _redeclared: ClassVar[list[Any]]  # Our fields, where a subclass declares them again.
+    _class_body: ClassVar[dict[str, Any]]  # The plain values in the body, before attrs read it.
+    _class_defaults: ClassVar[dict[str, Any]] = {}  # Those of them that are defaults, by keyword.
     if TYPE_CHECKING:
         seed: Seed
 
@@ -54,7 +54,8 @@ class Subclassable:
                 setattr(cls, name, method)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # Not in `__init_subclass__`, which runs before attrs has read the class.
+        # Each promise above is one pass over the class, made for its first instance. They cannot
+        # be in `__init_subclass__`, which runs before attrs has read the class.
         if "_settled" not in vars(cls):
             _refuse_dataclass(cls)
             _check_assignments(cls)
@@ -102,16 +103,30 @@ class Subclassable:
 
 
 def settings_of(instance: object) -> dict[str, Any]:
-    """The plain attributes of `instance` that are named as the parameters of its constructor."""
-    names = inspect.signature(type(instance)).parameters
-    values = {name: getattr(instance, name) for name in names if hasattr(instance, name)}
-    return {name: value for name, value in values.items() if _is_plain(value)}
+    """The plain attributes of `instance` that are named as the parameters of its constructor.
+
+    If a parameter has no such attribute, it must have gone into the others, so all are given.
+    """
+    parameters = inspect.signature(type(instance)).parameters
+    values = {name: getattr(instance, name) for name in parameters if hasattr(instance, name)}
+    if len(values) < len(parameters):
+        values |= getattr(instance, "__dict__", {})
+    plain = {name: _without_numpy(value) for name, value in values.items()}
+    return {name: value for name, value in plain.items() if _is_plain(value)}
+
+
+def _without_numpy(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_numpy, value))
+    if type(value) is dict:
+        return {key: _without_numpy(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
 
 
 def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(_is_plain, value))
-    return type(value) in (NoneType, bool, int, float, str)
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return type(value) in (NoneType, bool, int, float, str, bytes)
 
 
 def _is_ours(cls: type) -> bool:

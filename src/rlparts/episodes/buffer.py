@@ -69,6 +69,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     trust_flags: bool = attrs.field(
         default=False, kw_only=True, **checked(check_flag, "trust_flags", fixed=True)
     )
+    _contents: Steps = attrs.field(init=False, repr=False, eq=False)  # type: ignore[assignment]
     _first_view: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
 
     _SHAPING = (*ReplayBuffer._SHAPING, "frames", "hindsight", "trust_flags")
@@ -78,7 +79,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         super()._assemble()
         self._first_view = saved_views.describe_view(self.view)
 
-    def _new_contents(self) -> Steps:
+    def _new_contents(self) -> Steps:  # type: ignore[override]
         return Steps(weakref.proxy(self))
 
     def append(self, step: Step, stream: int = 0) -> int:
@@ -95,8 +96,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         if type(step) is not Step:
             step = check_step("step", step)
         with self._lock:
-            contents: Steps = self._contents
-            return contents.append(step, stream)
+            return self._contents.append(step, stream)
 
     def extend(
         self, transitions: Iterable[Step], stream: int = 0, *, priorities: Any = None
@@ -114,6 +114,8 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         """
         stream = _check_stream(stream)
         if isinstance(transitions, EpisodeBuffer):
+            if stream:
+                raise invalid("stream", "none for a merge, which keeps its episodes", str(stream))
             return self._merge(transitions, priorities)
         if type(self).append is not EpisodeBuffer.append:
             append = functools.partial(self.append, stream=stream)
@@ -122,7 +124,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         steps: Iterable[Step] = (check_step("step", step) for step in bulk.check_many(transitions))
         stacked = self._contents.storage.stack(list(steps) if type(transitions) is list else steps)
         with self._lock, self._contents.storage.trying():
-            contents: Steps = self._contents
+            contents = self._contents
             first = bulk.first_priorities(contents, priorities, stacked.rows)
             ids = contents.write(
                 contents.storage.fit_stacked(stacked), np.full(stacked.rows, stream)
@@ -147,7 +149,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         if type(self).append is not EpisodeBuffer.append:
             return self._append_split(steps, named, streams is None, priorities)
         with self._lock:
-            contents: Steps = self._contents
+            contents = self._contents
             if priorities is None:
                 return contents.append_batch(steps, named, streams is None)
             first = bulk.first_priorities(contents, priorities, rows)
@@ -156,7 +158,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
     def _append_split(self, steps: Step, streams: Array, one_each: bool, errors: Any) -> Ids:
         """Send a batch through a subclass's `append`."""
-        contents: Steps = self._contents
+        contents = self._contents
         if steps.truncated is False:
             steps = steps._replace(truncated=np.zeros(len(streams), bool))
         pairs = list(zip(contents.storage.split(steps), streams.tolist(), strict=True))
@@ -194,12 +196,10 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         """
         options = {} if priorities is None else {"priorities": priorities}
         with self._lock:
-            contents: Steps = self._contents
+            contents = self._contents
             parts = observations, actions, rewards, terminated, extras
-            steps, stream = (
-                steps_of_episode(contents.storage, *parts),
-                contents.stream_for_an_episode(),
-            )
+            steps = steps_of_episode(contents.storage, *parts)
+            stream = contents.begin_whole_episode()
             try:
                 if isinstance(steps, list):
                     return self.extend(steps, stream, **options)
@@ -235,26 +235,26 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     def stats(self) -> EpisodeStats:
         """Give the counts of `ReplayBuffer.stats`, and those of episodes, from a pass over them."""
         with self._lock:
-            stats: EpisodeStats = self._contents.stats()
-            return stats
+            return self._contents.stats()
 
     def _take_rows_of(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
-        contents: Steps = self._contents
-        theirs: Steps = source._contents
+        contents = self._contents
+        assert isinstance(source, EpisodeBuffer)
+        theirs = source._contents
         if type(self).append is EpisodeBuffer.append:
             return bulk.prioritize(contents, contents.merge(theirs), priorities)
-        streams = contents.streams_for(theirs)
 
         def append(pair: tuple[int, Step]) -> int:
             slot = pair[0] % source.capacity
             stream = streams.item(theirs.links.streams[slot])
             id_ = self.append(pair[1], stream=stream)
-            if theirs.links.successor[slot] == slot:
+            if theirs.links.next_in_episode[slot] == slot:
                 self.end_episode(stream)
             return id_
 
         pairs = zip(source.stored_ids(), source, strict=True)
-        return bulk.append_each(contents, self._lock, append, pairs, priorities)
+        with contents.streams_for(theirs) as streams:
+            return bulk.append_each(contents, self._lock, append, pairs, priorities)
 
     def _settings(self) -> dict[str, Any]:
         stacks = [

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import attrs
@@ -14,13 +15,21 @@ from rlparts.episodes.evidence import StepEvidence
 from rlparts.episodes.frame_store import FrameColumn, FrameField, FrameStore
 from rlparts.episodes.frames import Frames, check_shape_of_stack, each_of
 from rlparts.episodes.hindsight import Hindsight
-from rlparts.episodes.links import FIRST, UNFLAGGED_RESET, Known, Links
+from rlparts.episodes.links import FIRST, NO_STEP, UNFLAGGED_RESET, Known, Links
 from rlparts.episodes.reading import Reader
-from rlparts.episodes.step import ACHIEVED, DESIRED, FLAGS, Step, check_fields, step_spec
+from rlparts.episodes.step import (
+    ACHIEVED,
+    DESIRED,
+    FLAGS,
+    Step,
+    check_fields,
+    in_observation,
+    step_spec,
+)
 from rlparts.episodes.views import View
 from rlparts.replay import at_once, merging, write_back
 from rlparts.replay.batch import Ids
-from rlparts.replay.columns import Column
+from rlparts.replay.columns import Column, Dense, Objects
 from rlparts.replay.contents import Finish, Transitions
 from rlparts.replay.fields import Misfit
 from rlparts.replay.memory import Memory
@@ -66,8 +75,8 @@ class _SharedFrames(NamedTuple):
     arrays: list[Array]
 
 
-class _Derived(NamedTuple):
-    """What follows from one layout."""
+class _LayoutParts(NamedTuple):
+    """What linking and frame sharing need from one layout."""
 
     evidence: StepEvidence
     frames: list[_SharedFrames]
@@ -85,49 +94,52 @@ class Steps:
         ring, memory = Ring(options.capacity), Memory(options.scratch_dir)
         spec = step_spec(options.spec)
         for path in (frames.path_in("obs") for frames in self._frames):
-            if (column := column_of(spec, path)) and any(
-                column is entry for entry in spec.values()
-            ):
+            if not isinstance(column_of(spec, path) or Dense(), Dense | Objects):
                 remedy = "To compress frames, use Frames(..., compress=True)."
                 raise invalid(path, "either `frames` or a column in `spec`", "both", remedy)
         self.links = Links(ring)
         design = functools.partial(_design, self._frames, bool(options.hindsight), ring, memory)
-        rules = Rules(design, self.links.streams, ("extras",), ("truncated",))
+        rules = Rules(
+            design,
+            tags=self.links.streams,
+            optional_parts=("extras",),
+            optional_flags=("truncated",),
+        )
         self.storage = Storage(ring, spec, memory, rules)
         self._rows = Transitions(self.storage, options.sampler.prioritization)
         self.priorities, self.draws = self._rows.priorities, self._rows.draws
         self._reader = Reader(self.links, self.priorities, options.hindsight)
-        self._cached = _Derived(StepEvidence(self.storage.layout, options.trust_flags), [])
+        self._last_parts = _LayoutParts(StepEvidence(self.storage.layout, options.trust_flags), [])
         self._episode_stream = self._episode_head = -1  # Where the last whole episode went.
 
-    def _derived(self) -> _Derived:
+    def _parts(self) -> _LayoutParts:
         layout = self.storage.layout
-        if self._cached.evidence.layout is not layout:
+        if self._last_parts.evidence.layout is not layout:
             shared = []
             for frames in self._frames if layout.root else ():
                 paths = frames.path_in("obs"), frames.path_in("next_obs")
                 column: Any = layout.fields[paths[0]].column
                 arrays = [layout.cells[path].array for path in paths]
                 shared.append(_SharedFrames(column.store, paths, arrays))
-            self._cached = _Derived(StepEvidence(layout, self._options.trust_flags), shared)
-        return self._cached
+            self._last_parts = _LayoutParts(StepEvidence(layout, self._options.trust_flags), shared)
+        return self._last_parts
 
     def linked(self) -> Links:
         """The links, brought up to date."""
         if self.links.linked != self.storage.ring.next_id:
-            self.links.catch_up(self._derived().evidence)
+            self.links.catch_up(self._parts().evidence)
         return self.links
 
     # Writing
 
     def append(self, step: Step, stream: int) -> int:
         storage = self.storage
-        if storage.ring.next_id >= self.links.due:
-            self.links.catch_up_in_time(self._derived().evidence)
+        if storage.ring.next_id >= self.links.due:  # Otherwise linking waits for a read.
+            self.links.catch_up_in_time(self._parts().evidence)
         if self._frames:
-            for store, _, arrays in self._derived().frames:
+            for store, _, arrays in self._parts().frames:
                 store.before_write(1, arrays)
-                store.stream = stream
+                store.stream = stream  # For the store's columns, which are given only a stack.
         try:
             return storage.layout.append(step, stream)
         except Misfit:
@@ -140,7 +152,7 @@ class Steps:
         """Store `len(streams)` steps. `one_each` says that the caller named no streams."""
         storage, rows = self.storage, len(streams)
         if storage.ring.next_id + rows > self.links.due:
-            self.links.catch_up_in_time(self._derived().evidence)
+            self.links.catch_up_in_time(self._parts().evidence)
         if one_each and rows > self._reader.audit.widest_batch:
             self.note_batch_of_envs(rows)
         try:
@@ -159,7 +171,7 @@ class Steps:
 
     def write(self, leaves: Leaves, streams: Array) -> Ids:
         """Store a checked batch, and give its ids. Of more steps than fit, the last stay."""
-        storage, derived = self.storage, self._derived()
+        storage, derived = self.storage, self._parts()
         ids, excess = storage.next_ids(leaves)
         if not len(ids):
             return ids
@@ -180,57 +192,68 @@ class Steps:
     def end_episode(self, stream: int) -> None:
         self.linked().next_places[stream : stream + 1] = 0
 
-    def stream_for_an_episode(self) -> int:
-        """A stream of their own for whole episodes, so that they follow only each other."""
+    def begin_whole_episode(self) -> int:
+        """Borrow an unused stream. Until the caller takes it, whole episodes follow each other."""
         links, stream = self.linked(), self._episode_stream
-        if not 0 <= stream < len(links.heads) or links.heads[stream] != self._episode_head:
-            stream = links.unused_streams(1).item()
+        if 0 <= stream < len(links.heads) and links.heads[stream] == NO_STEP:
+            links.heads[stream] = self._episode_head
+            return stream
+        links.make_room(stream := int(links.unused_streams(1)[0]))
+        links.forget(stream)
         return stream
 
     def end_whole_episode(self, stream: int) -> None:
-        self.end_episode(stream)
-        if stream < len(self.links.heads):
-            self._episode_stream, self._episode_head = stream, self.links.heads.item(stream)
+        """Give the stream back, so that a step of the caller's would be the first on it."""
+        links = self.linked()
+        self._episode_stream, self._episode_head = stream, links.heads.item(stream)
+        links.forget(stream)
 
-    def streams_for(self, source: Steps) -> Array:
-        """For each of the source's streams, one here that is unused."""
+    @contextlib.contextmanager
+    def streams_for(self, source: Steps) -> Iterator[Array]:
+        """Borrow an unused stream for each of the source's. Gives them by the source's numbers."""
         used = np.unique(np.concatenate(source.storage.ring.stored(source.linked().streams)))
+        free = self.linked().unused_streams(len(used) + 1)
         streams = np.zeros(len(source.links.heads), np.int64)
-        streams[used] = self.linked().unused_streams(len(used))
-        return streams
+        streams[used] = borrowed = free[free != self._episode_stream][: len(used)]
+        self.links.make_room(borrowed.max(initial=0))
+        self.links.forget(borrowed)
+        try:
+            yield streams
+        finally:  # The source's open episodes go no further here.
+            self.linked().forget(borrowed)
 
     def merge(self, source: Steps) -> Ids:
         """Store all of the source's steps, linked as they are there."""
-        streams, theirs, ring = self.streams_for(source), source.links, source.storage.ring
+        theirs, ring = source.links, source.storage.ring
 
         def write(steps: Step, slots: Array) -> None:
             self.append_batch(steps, streams[theirs.streams[slots]])
-            follows = ring.indices(theirs.previous[slots]) < ring.indices(slots)
+            follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
             known = Known(np.where(follows, theirs.relations[slots], FIRST), theirs.places[slots])
-            self.links.link_as(known, self._derived().evidence)
+            self.links.link_as(known, self._parts().evidence)
 
-        first_id = self.storage.ring.next_id
-        try:
+        with self.streams_for(source) as streams:
             return merging.merge(self.storage, source.storage, write)
-        finally:  # The source's open episodes go no further here.
-            self.links.forget(np.flatnonzero(self.linked().heads >= first_id))
 
     def update(self, selection: Selection, values: Mapping[Any, Any]) -> None:
-        links, shared = self.linked(), self._derived().frames
+        links, shared = self.links, self._parts().frames
         for store, _, arrays in shared:
             store.before_write(len(selection.ids), arrays)
         with self.storage.trying():
             slots, leaves, assignments = write_back.plan(self.storage, selection, values)
+        if any(in_observation(path) or path in FLAGS for path in leaves):
+            self.linked()  # By the steps as they were appended.
         assignments += [s.store.after_write_back() for s in shared if leaves.keys() & s.paths]
         flags = [leaves[flag] for flag in FLAGS if flag in leaves]
         cuts = slots[np.any(flags, 0)] if flags else slots[:0]
-        with self._reader.splitting(cuts[links.successor[cuts] != cuts]):
+        with self._reader.splitting(cuts[links.next_in_episode[cuts] != cuts]):
             at_once.run(at_once.prepare(assignments + (links.plan_cuts(cuts) if len(cuts) else [])))
 
     def clear(self) -> None:
         self.linked().forget(slice(None))
+        self._reader.audit.due, self._episode_stream = 0, -1
         self.storage.clear()
-        for store, _, arrays in self._derived().frames:
+        for store, _, arrays in self._parts().frames:
             store.sweep(arrays)
 
     # Reading
@@ -245,8 +268,8 @@ class Steps:
 
     def drawable(self, audit: bool = True) -> Ids | None:
         view = self._options.view
-        if audit:
-            self._link_for(view, relabels=True)
+        if audit and self.storage.ring.next_id >= self._reader.audit.due:
+            self._reader.check_links(view, self._parts().evidence, relabels=True)
         return self._reader.drawable(view, self.linked)
 
     def why_not_all(self) -> str:
@@ -256,24 +279,16 @@ class Steps:
         view = self._options.view
         if view is None and (rng is None or self._reader.hindsight is None):
             return self._rows.read(ids, rng)
-        self._link_for(view, relabels=rng is not None)
-        return self._reader.read(self.storage.layout, view, ids, rng)
-
-    def _link_for(self, view: View | None, relabels: bool) -> None:
-        """Bring the links up to date if a read will follow them, and refuse senseless ones."""
-        if self._reader.follows_links(view, relabels):
-            links, audit = self.linked(), self._reader.audit
-            if links.linked >= audit.due:
-                audit.check(links, self._derived().evidence)
+        return self._reader.read(view, self._parts().evidence, ids, rng)
 
     @property
     def nbytes(self) -> int:
-        frames = sum(store.nbytes(arrays) for store, _, arrays in self._derived().frames)
+        frames = sum(store.nbytes(arrays) for store, _, arrays in self._parts().frames)
         return self._rows.nbytes + self.links.nbytes + frames
 
     def nbytes_by_path(self) -> dict[str, int]:
         sizes = self._rows.nbytes_by_path()
-        for store, paths, arrays in self._derived().frames:
+        for store, paths, arrays in self._parts().frames:
             sizes[paths[0]] += store.nbytes(arrays)
         return sizes
 
@@ -281,7 +296,7 @@ class Steps:
         links, ring = self.linked(), self.storage.ring
         spans = ring.spans(ring.first_id, ring.next_id)
         ends = sum(
-            np.count_nonzero(links.successor[s] == np.arange(s.start, s.stop)) for s in spans
+            np.count_nonzero(links.next_in_episode[s] == np.arange(s.start, s.stop)) for s in spans
         )
         resets = sum(np.count_nonzero(links.relations[span] == UNFLAGGED_RESET) for span in spans)
         counts = attrs.asdict(self._rows.stats()) | {"nbytes": self.nbytes}
@@ -295,7 +310,7 @@ class Steps:
     def to_state(self) -> dict[str, Any]:
         return self._rows.to_state() | {
             "links": saved_links.to_state(self.linked()),
-            "frames": {s.paths[0]: s.store.to_state(s.arrays) for s in self._derived().frames},
+            "frames": {s.paths[0]: s.store.to_state(s.arrays) for s in self._parts().frames},
             "marks": [self._reader.audit.widest_batch, self._episode_stream, self._episode_head],
         }
 
@@ -305,7 +320,7 @@ class Steps:
                 finish()
 
         finish_rows = self._rows.load(state, finish_frames)
-        shared = self._derived().frames
+        shared = self._parts().frames
         frame_finishers = [s.store.load(state["frames"][s.paths[0]], s.arrays) for s in shared]
         finish_links = saved_links.load(self.links, state["links"])
         marks = [check_count("marks", mark, -1) for mark in state["marks"]]
@@ -313,7 +328,7 @@ class Steps:
 
         def finish() -> None:
             finish_rows()
-            finish_links(self._derived().evidence)
+            finish_links(self._parts().evidence)
             links, ring = self.links, self.storage.ring
             going_on = (links.heads >= ring.first_id) & (links.next_places > 0)
             for store, _, arrays in shared:

@@ -35,7 +35,7 @@ class EpisodeIndex:
             choices = places.take(lasts % ring.capacity) - places.take(slots) + 1
         elif strategy == "episode":
             oldest = ring.first_id
-            choices = [len(i) - (i[0] < oldest and bisect_left(i, oldest)) for i in episodes]
+            choices = [len(ids) - bisect_left(ids, oldest) for ids in episodes]
         from_the_end = (-1 - (uniforms * choices).astype(np.int64)).tolist()
         return np.fromiter(map(getitem, episodes, from_the_end), np.int64, len(slots))
 
@@ -48,9 +48,9 @@ class EpisodeIndex:
         """Take in the steps that were linked since the last call."""
         links, ring, episodes = self._links, self._links.ring, self._episodes
         for id_ in range(max(self._seen, ring.first_id), ring.next_id):
-            before = links.previous.item(slot := id_ % ring.capacity)
+            before = links.previous_on_stream.item(slot := id_ % ring.capacity)
             older = 0 < (slot - before) % ring.capacity <= id_ - ring.first_id
-            if not older or links.successor.item(before) != slot:
+            if not older or links.next_in_episode.item(before) != slot:
                 episodes[slot] = array("q", [id_])
                 continue
             episodes[slot] = ids = episodes[before]

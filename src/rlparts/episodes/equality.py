@@ -13,15 +13,15 @@ from rlparts.replay.fields import is_numeric
 from rlparts.validation import Array, ValidationError, as_array
 
 
-def same_rows(a: Array, b: Array, allow_rounding: bool = True) -> Array:
+def same_rows(a: Array, b: Array) -> Array:
     """Which of `[N, ...]` rows are equal. Numbers go by their bits, so NaN equals NaN.
 
-    With `allow_rounding`, a row also equals itself rounded to a narrower float type.
+    A row also equals itself rounded to a narrower float type.
     """
     if a.dtype.hasobject:
         return np.fromiter(map(_same_object, a, b), bool)
     same = _same_bits(a, b)
-    if allow_rounding and a.dtype.kind == b.dtype.kind == "f" and not same.all():
+    if a.dtype.kind == b.dtype.kind == "f" and not same.all():
         narrow = min(a.dtype, b.dtype, np.dtype(np.float32), key=lambda dtype: dtype.itemsize)
         if narrow.itemsize < max(a.itemsize, b.itemsize):
             a, b = a[differ := ~same], b[differ]

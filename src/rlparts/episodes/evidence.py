@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
+from rlparts.episodes.arrangement import Slots
 from rlparts.episodes.equality import same_rows
 from rlparts.replay.cells import Cells
-from rlparts.replay.columns import Dense
 from rlparts.replay.encoding import CHUNK_BYTES
 from rlparts.replay.layout import Layout
 from rlparts.validation import Array
 
 _MOST_STEPS_AT_ONCE = 4096
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_NONE = np.zeros(0, np.intp)
 
 
 class _Twin(NamedTuple):
@@ -37,13 +40,38 @@ class _Twin(NamedTuple):
         return cls(obs, next_obs, a[0].nbytes, *(c.ravel().view(np.uint8).data for c in (a, b)))
 
     def same(self, before: Array, after: Array) -> Array:
-        if not self.size or type(self.obs.field.column) is Dense:
-            return same_rows(self.obs.take(after), self.next_obs.take(before))
-        # Decoding can be slow, and is needed only where the cells differ.
-        same = same_rows(self.obs.array.take(after, 0), self.next_obs.array.take(before, 0), False)
-        for row in (~same).nonzero()[0].reshape(-1, 1):
-            same[row] = same_rows(self.obs.take(after[row]), self.next_obs.take(before[row]))
-        return same
+        step = _rows_in_cache(self.obs)
+        pieces = [slice(start, start + step) for start in range(0, len(after), step)]
+        same = [same_rows(self.obs.take(after[s]), self.next_obs.take(before[s])) for s in pieces]
+        return np.concatenate(same)
+
+    def suspects(self, before: Slots, after: Slots, wanted: Array) -> Array:
+        """The rows among `wanted` that may differ: a glance at the cells clears most."""
+        if not self.size:
+            (rows,) = wanted.nonzero()
+            if self.obs.pool and self.obs.field.dtype == self.next_obs.field.dtype:
+                pairs = (
+                    self.obs.stored(after.numbers[rows]),
+                    self.next_obs.stored(before.numbers[rows]),
+                )
+                rows = rows[np.fromiter(map(operator.ne, *pairs), bool, len(rows))]
+            return rows
+        a, b = _cells(self.obs.array, after.picker), _cells(self.next_obs.array, before.picker)
+        word = _WORDS[math.gcd(self.size, 8)]
+        (rows,) = (a.view(word) != b.view(word)).nonzero()
+        if not len(rows):
+            return _NONE
+        differs = np.zeros(len(wanted), bool)
+        differs[rows // (self.size // word.itemsize)] = True
+        return np.flatnonzero(differs & wanted)
+
+
+def _rows_in_cache(cells: Cells) -> int:
+    return 1 + CHUNK_BYTES // (math.prod(cells.field.shape) * cells.field.dtype.itemsize or 1)
+
+
+def _cells(array: Array, index: Array | slice) -> Array:
+    return (array[index] if isinstance(index, slice) else array.take(index, 0)).ravel()
 
 
 class StepEvidence:
@@ -59,17 +87,21 @@ class StepEvidence:
         # So few that they are still in the processor's cache when they are compared.
         self.steps_at_once = min(1 + CHUNK_BYTES // (size or 1), _MOST_STEPS_AT_ONCE)
 
-    def ended(self, slots: Array) -> Array:
-        ended: Array = np.logical_or(self._terminated.take(slots), self._truncated.take(slots))
+    def ended(self, steps: Slots) -> Array:
+        ended: Array = np.logical_or(self._terminated[steps.picker], self._truncated[steps.picker])
         return ended
 
     def ended_one(self, slot: int) -> bool:
         return bool(self._terminated.item(slot) or self._truncated.item(slot))
 
-    def continue_from(self, before: Array, after: Array) -> Array:
-        if self._trust_flags:
-            return np.ones(len(before), bool)
-        return self.same_observations(before, after)
+    def resets(self, before: Slots, after: Slots, wanted: Array) -> Array:
+        """The rows among `wanted` whose `obs` is not the `next_obs` of the step before."""
+        resets = _NONE
+        for twin in () if self._trust_flags else self._twins:
+            if len(rows := twin.suspects(before, after, wanted)):
+                same = twin.same(before.numbers[rows], after.numbers[rows])
+                resets = np.concatenate([resets, rows[~same]])
+        return resets
 
     def continues_one(self, before: int, after: int) -> bool:
         if not self._trust_flags:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
@@ -22,7 +22,8 @@ _SWEEPS_A_LAP = 128  # So dead frames take at most that share of the pool.
 _STEPS_AT_ONCE = 2**14
 
 
-class Stack(NamedTuple):
+@attrs.define(eq=False)
+class Stack:
     """A stack's bytes, frame after frame, each frame's reference, and the step it came with."""
 
     data: bytes
@@ -74,7 +75,8 @@ class FrameStore:
     def add_steps(self, obs: Array, next_obs: Array, streams: Array) -> Array:
         """`add_next` for B steps in turn. Gives the `[2, B, stack]` references of both stacks."""
         references = np.zeros((2, len(obs), self.stack), np.int64)
-        for row, self.stream in enumerate(streams.tolist()):
+        for row, stream in enumerate(streams.tolist()):
+            self.stream = stream
             references[:, row] = self.add_next(obs[row]), self.add_next(next_obs[row])
         return references
 

@@ -135,7 +135,7 @@ def _takes_steps(function: GoalFunction) -> bool:
 def _stopped_at_new_ends(trail: Trail, links: Links) -> Trail:
     """Cut each window where a step in the middle of an episode has become terminal."""
     slots, before = trail.slots, trail.before
-    stops = np.logical_and(trail.replaced["terminated"], links.successor.take(slots) != slots)
+    stops = np.logical_and(trail.replaced["terminated"], links.next_in_episode.take(slots) != slots)
     stops[:, -1] = True
     times = np.arange(slots.shape[1])
     first = (stops[:, :before] * (times[:before] + 1)).max(1, initial=0, keepdims=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from rlparts.episodes.arrangement import Arrangement, ByStream, InTurns, Slots
 from rlparts.replay import at_once
 from rlparts.replay.at_once import Assignment
 from rlparts.replay.memory import Extent, Memory
@@ -21,7 +22,7 @@ NEW_EPISODE = 1  # That one had a flag, or `end_episode` came between.
 UNFLAGGED_RESET = 2  # That one had no flag, but its `next_obs` is not this step's `obs`.
 CONTINUES = 3
 
-_FEW = 8  # So many steps are linked sooner one by one than by the thirty calls of a batch.
+_FEW = 8  # So many steps are linked sooner one by one than by the forty calls of a batch.
 
 
 class Evidence(Protocol):
@@ -29,9 +30,9 @@ class Evidence(Protocol):
 
     @property
     def steps_at_once(self) -> int: ...
-    def ended(self, slots: Array) -> Array: ...
+    def ended(self, steps: Slots) -> Array: ...
     def ended_one(self, slot: int) -> bool: ...
-    def continue_from(self, before: Array, after: Array) -> Array: ...
+    def resets(self, before: Slots, after: Slots, wanted: Array) -> Array: ...
     def continues_one(self, before: int, after: int) -> bool: ...
 
 
@@ -42,40 +43,6 @@ class Known(NamedTuple):
     places: Array
 
 
-class _ByStream(NamedTuple):
-    """Consecutive steps, sorted by stream and then by age."""
-
-    order: Array
-    streams: Array  # Each one once.
-    firsts: Array  # Where each stream's steps begin,
-    lasts: Array  # and where they end.
-
-    @classmethod
-    def of(cls, streams: Array) -> _ByStream:
-        order = streams.argsort(kind="stable")
-        streams = streams.take(order)
-        edges = np.ones(len(order) + 1, bool)
-        np.not_equal(streams[1:], streams[:-1], edges[1:-1])
-        (at,) = edges.nonzero()
-        return cls(order, streams.take(at[:-1]).astype(np.intp), at[:-1], at[1:] - 1)
-
-    def before_each(self, values: Array, carried: Array) -> Array:
-        """For each step, the value of the one before it. `carried` has those of earlier steps."""
-        shifted = np.empty_like(values)
-        shifted[1:] = values[:-1]
-        shifted[self.firsts] = carried
-        return shifted
-
-    def places(self, continues: Array, offsets: Array) -> Array:
-        """Count up from `offsets`, at each step that does not continue one of these."""
-        counter = np.arange(len(continues))
-        anchors = np.where(continues, 0, counter)
-        anchors[self.firsts] = self.firsts
-        anchors = np.maximum.accumulate(anchors)
-        places: Array = counter - anchors + offsets.take(anchors)
-        return places
-
-
 class Links:
     """The order of steps. An `append` writes only `streams`; `catch_up` derives the rest.
 
@@ -83,13 +50,14 @@ class Links:
         streams: By slot, the stream that the step came on.
         relations: By slot, one of the four constants above.
         places: By slot, how many steps of its episode came before it.
-        successor: By slot, the slot of the next step of the episode, or else its own.
-        onward: By slot, the slot of the next step on the stream, or else its own.
-        previous: By slot, the slot of the step before on the stream, or else its own. That step may
+        next_in_episode: By slot, the slot of its successor, or else its own.
+        next_on_stream: By slot, the same, but also across the end of an episode.
+        previous_on_stream: By slot, the slot of the step before, or else its own. That step may
             have been dropped since, which the other two never are, as they are younger.
         heads: By stream, the id of its newest step, or `NO_STEP`.
         next_places: By stream, the place that a continuing step would get, or 0 after an end.
         linked: The steps from this id on are yet to be linked.
+        settled: The steps before this id have the `next_in_episode` that they will keep.
         due: A write that takes the ring's `next_id` past this must call `catch_up_in_time` first.
     """
 
@@ -98,10 +66,10 @@ class Links:
         dtypes = np.int32, np.uint8, np.int64, np.intp, small, small
         arrays = Memory().zeros(*(Extent((ring.capacity,), dtype) for dtype in dtypes))
         self.streams, self.relations, self.places = arrays[:3]
-        self.successor, self.onward, self.previous = arrays[3:]
+        self.next_in_episode, self.next_on_stream, self.previous_on_stream = arrays[3:]
         self.nbytes = sum(array.nbytes for array in arrays)
         self.heads, self.next_places = np.zeros(0, np.int64), np.zeros(0, np.int64)
-        self.linked = self.due = 0
+        self.linked = self.settled = self.due = 0
 
     def make_room(self, stream: int) -> None:
         if stream >= len(self.heads):
@@ -114,7 +82,7 @@ class Links:
         unused = np.flatnonzero((self.heads < self.ring.first_id) & (self.next_places == 0))
         return np.append(unused[:count], np.arange(count - len(unused)) + len(self.heads))
 
-    def forget(self, streams: Array | slice) -> None:
+    def forget(self, streams: Array | slice | int) -> None:
         """Make the next step on each of these streams a first one."""
         self.heads[streams], self.next_places[streams] = NO_STEP, 0
 
@@ -123,7 +91,7 @@ class Links:
         ring = self.ring
         while (first_id := self.linked) < ring.next_id:
             room = ring.capacity - first_id % ring.capacity
-            count = min(ring.next_id - first_id, room, evidence.steps_at_once)
+            count = min(ring.next_id - first_id, room, max(2 * evidence.steps_at_once, _FEW))
             if count <= _FEW:
                 self._commit(first_id, 1, self._plan_one(first_id, evidence))
             else:
@@ -134,7 +102,7 @@ class Links:
         self.catch_up(evidence)
         ring = self.ring
         awaiting = self.heads[(self.next_places > 0) & (self.heads >= ring.first_id)]
-        oldest = int(awaiting.min(initial=ring.next_id))
+        self.settled = oldest = awaiting.item(awaiting.argmin()) if len(awaiting) else ring.next_id
         self.due = min(oldest + ring.capacity, ring.next_id + evidence.steps_at_once)
 
     def link_as(self, known: Known, evidence: Evidence) -> None:
@@ -147,12 +115,11 @@ class Links:
 
     def skip(self, streams: Array, ended: Array) -> None:
         """Drop all steps, and count these, for which a batch has no room, by their flags alone."""
-        ring, steps = self.ring, _ByStream.of(streams)
+        ring, steps = self.ring, ByStream(streams, 0)
         self.make_room(steps.streams.item(-1))
-        ended, offsets = ended.take(steps.order), np.zeros(len(streams), np.int64)
-        offsets[steps.firsts] = carried = self.next_places.take(steps.streams)
-        places = steps.places(steps.before_each(~ended, carried > 0), offsets)
-        plan = self._new_heads(steps, steps.order + ring.next_id, places, ended)
+        ended, carried = ended.take(steps.order), self.next_places.take(steps.streams)
+        places = steps.places(steps.before_each(~ended, carried > 0), carried)
+        plan = self._new_heads(steps, ring.next_id, places, ended)
         stop = ring.next_id + len(streams)
         plan += [(vars(ring), "first_id", stop), (vars(ring), "next_id", stop)]
         self._commit(self.linked, len(streams), plan)
@@ -160,55 +127,91 @@ class Links:
     def _commit(self, first_id: int, count: int, plan: list[Assignment]) -> object:
         plan.append((vars(self), "linked", first_id + count))
         assignments = at_once.prepare(plan)
-        # A signal handler that saves may have done this work meanwhile.
+        # A signal handler that saves may have done this work meanwhile. With the test and the
+        # writes in one expression, it cannot come between them.
         return self.linked == first_id and at_once.run(assignments)
 
     def _plan(
         self, first_id: int, count: int, evidence: Evidence, known: Known | None
     ) -> list[Assignment]:
         """How to link `count` steps that lie in consecutive slots."""
-        ring, start = self.ring, first_id % self.ring.capacity
-        steps = _ByStream.of(self.streams[start : start + count])
-        self.make_room(steps.streams.item(-1))
-        ids, slots = steps.order + first_id, steps.order + start
-        ended, carried = evidence.ended(slots), self.next_places.take(steps.streams)
-        previous = steps.before_each(ids, self.heads.take(steps.streams))
-        joined, before = previous >= ring.first_id, previous % ring.capacity
+        start = first_id % self.ring.capacity
+        steps, before, joined = self._arrange(first_id, start, count, in_turns=known is None)
+        own, carried = steps.slots, self.next_places.take(steps.streams)
+        ended = evidence.ended(own)
         if known is None:
             # Where the step before is gone, there is nothing to compare, and its flags decide.
             continues = steps.before_each(~ended, carried > 0)
-            relations = np.where(continues, CONTINUES, previous != NO_STEP)
-            (pairs,) = (continues & joined).nonzero()
-            if len(resets := pairs[~evidence.continue_from(before[pairs], slots[pairs])]):
+            relations = continues * np.uint8(CONTINUES - NEW_EPISODE) + np.uint8(NEW_EPISODE)
+            if joined is not None:
+                relations[steps.firsts] *= self.heads.take(steps.streams) != NO_STEP
+            wanted = continues if joined is None else continues & joined
+            if len(resets := evidence.resets(before, own, wanted)):
                 relations[resets], continues[resets] = UNFLAGGED_RESET, False
-            offsets = np.zeros(count, np.int64)
-            offsets[steps.firsts] = carried * continues[steps.firsts]
+            places = steps.places(continues, carried)
         else:
+            assert isinstance(steps, ByStream)
             relations = known.relations.take(steps.order)
-            joined &= relations != FIRST
+            joined = (relations != FIRST) & (True if joined is None else joined)
             continues = joined & (relations == CONTINUES)
-            offsets = known.places.take(steps.order)
-            offsets = np.where(joined, (self.places.take(before) + 1) * continues, offsets)
-        places, span = steps.places(continues, offsets), slice(start, start + count)
-        own, in_episode = np.arange(start, start + count), continues & joined
+            # A step that has none stored before it keeps the place that it had.
+            offsets = (self.places[before.picker] + 1) * continues
+            offsets[~joined] = known.places.take(steps.order[~joined])
+            places = steps.count_up(continues, offsets)
+        everyone = Slots.run(start, count)
+        plan: list[Assignment] = [
+            (self.relations, own.picker, relations),
+            (self.places, own.picker, places),
+            *self._new_heads(steps, first_id - start, places, ended),
+            (self.next_on_stream, everyone.picker, everyone.numbers),
+            (self.next_in_episode, everyone.picker, everyone.numbers),
+        ]
+        if joined is not None:
+            plan.append((self.previous_on_stream, everyone.picker, everyone.numbers))
+            own, before = Slots.at(own.numbers[joined]), Slots.at(before.numbers[joined])
+            continues = continues[joined]
+        successors, (ends,) = own.numbers.copy(), (~continues).nonzero()
+        successors[ends] = before.numbers[ends]
         return [
-            (self.relations, slots, relations),
-            (self.places, slots, places),
-            (self.previous, slots, np.where(joined, before, slots)),
-            (self.onward, span, own),
-            (self.onward, before[joined], slots[joined]),
-            (self.successor, span, own),
-            (self.successor, before[in_episode], slots[in_episode]),
-            *self._new_heads(steps, ids, places, ended),
+            *plan,
+            (self.previous_on_stream, own.picker, before.numbers),
+            (self.next_on_stream, before.picker, own.numbers),
+            (self.next_in_episode, before.picker, successors),
         ]
 
+    def _arrange(
+        self, first_id: int, start: int, count: int, in_turns: bool
+    ) -> tuple[Arrangement, Slots, Array | None]:
+        """Give the steps, the step before each, and which have one stored (None if all do)."""
+        ring, streams = self.ring, self.streams[start : start + count]
+        if in_turns and (width := self._turn_width(first_id, start, count)):
+            return InTurns(streams, start, width), Slots.run(start - width, count), None
+        steps = ByStream(streams, start)
+        self.make_room(steps.streams.item(-1))
+        heads = self.heads.take(steps.streams)
+        before = Slots.at(steps.before_each(steps.slots.numbers, heads % ring.capacity))
+        if heads.item(heads.argmin()) >= ring.first_id:
+            return steps, before, None
+        return steps, before, steps.before_each(np.ones(count, bool), heads >= ring.first_id)
+
+    def _turn_width(self, first_id: int, start: int, count: int) -> int:
+        """How many streams take turns through these steps and the round before them, or else 0."""
+        stream, streams = self.streams.item(start), self.streams
+        width = first_id - self.heads.item(stream) if stream < len(self.heads) else 0
+        if not 0 < width <= min(start, first_id - self.ring.first_id) or count % width:
+            return 0
+        earlier = streams[start - width : start - width + count]
+        if earlier.tobytes() != streams[start : start + count].tobytes():
+            return 0
+        newest = np.arange(first_id - width, first_id, dtype=np.int64)
+        return width * (self.heads.take(earlier[:width]).tobytes() == newest.tobytes())
+
     def _new_heads(
-        self, steps: _ByStream, ids: Array, places: Array, ended: Array
+        self, steps: Arrangement, id_of_slot_0: int, places: Array, ended: Array
     ) -> list[Assignment]:
-        next_places = np.where(ended[steps.lasts], 0, places[steps.lasts] + 1)
         return [
-            (self.heads, steps.streams, ids[steps.lasts]),
-            (self.next_places, steps.streams, next_places),
+            (self.heads, steps.streams, steps.slots.numbers[steps.lasts] + id_of_slot_0),
+            (self.next_places, steps.streams, (places[steps.lasts] + 1) * ~ended[steps.lasts]),
         ]
 
     def _plan_one(self, id_: int, evidence: Evidence) -> list[Assignment]:
@@ -220,17 +223,17 @@ class Links:
         relation = CONTINUES if place else FIRST if head == NO_STEP else NEW_EPISODE
         if head >= ring.first_id:
             before = head % ring.capacity
-            plan.append((self.onward, before, slot))
+            plan.append((self.next_on_stream, before, slot))
             if place and evidence.continues_one(before, slot):
-                plan.append((self.successor, before, slot))
+                plan.append((self.next_in_episode, before, slot))
             elif place:
                 relation, place = UNFLAGGED_RESET, 0
         plan += (
             (self.relations, slot, relation),
             (self.places, slot, place),
-            (self.previous, slot, before),
-            (self.onward, slot, slot),
-            (self.successor, slot, slot),
+            (self.previous_on_stream, slot, before),
+            (self.next_on_stream, slot, slot),
+            (self.next_in_episode, slot, slot),
             (self.heads, stream, id_),
             (self.next_places, stream, 0 if evidence.ended_one(slot) else place + 1),
         )
@@ -240,24 +243,24 @@ class Links:
         """Which of these steps are the newest of an episode that may yet go on."""
         streams = self.streams[slots]
         heads, ring = self.heads[streams], self.ring
-        found: Array = (heads == ring.indices(slots) + ring.first_id) & (
-            self.next_places[streams] > 0
-        )
+        found: Array = (heads == ring.ids_at(slots)) & (self.next_places[streams] > 0)
         return found
 
     def plan_cuts(self, cuts: Array) -> list[Assignment]:
         """How to end episodes at the steps in these slots. What follows becomes a new episode."""
         stops, tails, places = set(cuts.tolist()), [], []
-        for slot in cuts[self.successor[cuts] != cuts].tolist():
+        for slot in cuts[self.next_in_episode[cuts] != cuts].tolist():
             place = 0
-            while not (place and slot in stops) and (after := self.successor.item(slot)) != slot:
+            while (
+                not (place and slot in stops) and (after := self.next_in_episode.item(slot)) != slot
+            ):
                 tails.append(slot := after)
                 places.append(place)
                 place += 1
         moved, new_places = np.array(tails, np.intp), np.array(places, np.int64)
-        heads, onward = self.is_open_head(moved), self.onward[cuts]
+        heads, onward = self.is_open_head(moved), self.next_on_stream[cuts]
         return [
-            (self.successor, cuts, cuts),
+            (self.next_in_episode, cuts, cuts),
             (self.relations, onward[onward != cuts], NEW_EPISODE),
             (self.places, moved, new_places),
             (self.next_places, self.streams[moved[heads]], new_places[heads] + 1),
@@ -269,5 +272,5 @@ class Links:
         ring = self.ring
         ids = np.concatenate(ring.stored(self.streams)).argsort(kind="stable") + ring.first_id
         slots = ids % ring.capacity
-        starts = np.flatnonzero(self.successor[slots[:-1]] != slots[1:]) + 1
+        starts = np.flatnonzero(self.next_in_episode[slots[:-1]] != slots[1:]) + 1
         return sorted(np.split(ids, starts), key=lambda ids: ids.item(0)) if len(ids) else []

@@ -11,6 +11,7 @@ import numpy as np
 from rlparts.episodes import trails
 from rlparts.episodes.audit import Audit
 from rlparts.episodes.episode_index import EpisodeIndex
+from rlparts.episodes.evidence import StepEvidence
 from rlparts.episodes.hindsight import Hindsight, relabel
 from rlparts.episodes.links import Links
 from rlparts.episodes.starts import StartRule, Starts
@@ -21,7 +22,7 @@ from rlparts.replay.layout import Layout
 from rlparts.replay.priorities import Priorities
 from rlparts.validation import Array
 
-_STEPS = View()
+_PLAIN_VIEW = View()  # Gives the drawn step itself.
 
 
 class Reader:
@@ -42,10 +43,12 @@ class Reader:
     def can_fail(self, view: View | None) -> bool:
         return self.hindsight is not None or (view is not None and type(view) is not NStep)
 
-    def follows_links(self, view: View | None, relabels: bool) -> bool:
-        if relabels and self.hindsight is not None:
-            return True
-        return view is not None and bool(view.length != 1 or view.before or view.across_episodes)
+    def check_links(self, view: View | None, evidence: StepEvidence, relabels: bool) -> None:
+        """Refuse senseless links, if a read is about to follow them."""
+        view = _PLAIN_VIEW if view is None else view
+        if view.length != 1 or view.before or (relabels and self.hindsight is not None):
+            self._links.catch_up(evidence)
+            self.audit.check(self._links, evidence)
 
     def drawable(self, view: View | None, linked: Callable[[], Links]) -> Ids | None:
         """The steps that can start a window, or None if all can. The priorities learn of them."""
@@ -68,7 +71,7 @@ class Reader:
         return starts.ids
 
     def why_not_all(self, view: View | None) -> str:
-        view, reasons = view or _STEPS, []
+        view, reasons = view or _PLAIN_VIEW, []
         if not view.pad:
             where = "on its stream" if view.across_episodes else "in its episode"
             reasons.append(f"With pad=False, a step needs {view.length} stored steps {where}.")
@@ -77,29 +80,52 @@ class Reader:
         return " ".join(reasons)
 
     def read(
-        self, layout: Layout, view: View | None, ids: Ids, rng: np.random.Generator | None
+        self, view: View | None, evidence: StepEvidence, ids: Ids, rng: np.random.Generator | None
     ) -> tuple[Any, Ids]:
         """Give `Batch.data` and `Batch.ids`. With no `rng`, goals stay as they were stored."""
-        view, links = _STEPS if view is None else view, self._links
-        across, drawn = view.across_episodes, ids % links.ring.capacity
-        slots = trails.forward(links.onward if across else links.successor, drawn, view.length)
-        if view.before:
-            slots = np.hstack([trails.backward(links, drawn, view.before, across), slots])
-        trail = Trail(slots, view.before, {})
-        if self.hindsight is not None and rng is not None:
-            trail = relabel(
-                self.hindsight, layout, links, self._episode_index(), trail, across, rng
-            )
+        view, links, layout = _PLAIN_VIEW if view is None else view, self._links, evidence.layout
+        across, hindsight = view.across_episodes, None if rng is None else self.hindsight
+        if links.ring.next_id >= self.audit.due:
+            self.check_links(view, evidence, hindsight is not None)
+        if across or view.before or hindsight:
+            links.catch_up(evidence)
+        trail = Trail(self._follow(view, evidence, ids), view.before, {})
+        if hindsight and rng:
+            trail = relabel(hindsight, layout, links, self._episode_index(), trail, across, rng)
         if across:
             trail = self._with_every_end_flagged(layout, trail)
         window = Window(layout, links.ring, trail)
         shown_ids = window.ids if view.step_ids else ids  # First, as a view may change the mask.
         return view.read(window), shown_ids
 
+    def _follow(self, view: View, evidence: StepEvidence, ids: Ids) -> Array:
+        """Give the `[B, T]` slots of the windows."""
+        links, ring, across = self._links, self._links.ring, view.across_episodes
+        drawn, following = (
+            ids % ring.capacity,
+            links.next_on_stream if across else links.next_in_episode,
+        )
+        # Most draws reach none of the newest steps, which can then wait to be linked together.
+        behind = links.linked != ring.next_id and view.length != 1 and len(ids)
+        if behind and ids.item(ids.argmax()) >= links.settled:
+            links.catch_up_in_time(evidence)
+            behind = False
+        slots = trails.forward(following, drawn, view.length)
+        if behind:
+            reached = ring.indices(slots[:, -1])
+            if ring.first_id + reached.item(reached.argmax()) >= links.settled:
+                links.catch_up_in_time(evidence)
+                slots = trails.forward(following, drawn, view.length)
+        if view.before:
+            return np.ascontiguousarray(
+                np.hstack([trails.backward(links, drawn, view.before, across), slots])
+            )
+        return slots
+
     def _with_every_end_flagged(self, layout: Layout, trail: Trail) -> Trail:
         """Within one window, only a flag can show where an episode ends."""
         links, slots = self._links, trail.slots
-        ends = (links.successor.take(slots) == slots).nonzero()
+        ends = (links.next_in_episode.take(slots) == slots).nonzero()
         terminated = trail.replaced.get("terminated")
         flagged = (
             layout.cells["terminated"].take(slots[ends]) if terminated is None else terminated[ends]
@@ -124,5 +150,5 @@ class Reader:
         ring, index, self._index, self._starts = self._links.ring, self._index, None, None
         yield
         if index:
-            index.split(ring.indices(slots) + ring.first_id)
+            index.split(ring.ids_at(slots))
             self._index = index

@@ -60,7 +60,7 @@ class Starts:
         streams = links.streams.take(slots)
         order = streams.argsort(kind="stable")
         ids, slots, streams = ids.take(order), slots.take(order), streams.take(order)
-        following = links.onward if self.rule.across_episodes else links.successor
+        following = links.next_on_stream if self.rule.across_episodes else links.next_in_episode
         runs = np.zeros(len(ids), np.int64)  # Counts the breaks so far.
         np.add.accumulate(following.take(slots[:-1]) != slots[1:], dtype=np.int64, out=runs[1:])
         waiting = np.ones(len(ids), bool)

@@ -22,12 +22,13 @@ def forward(successor: Array, slots: Array, length: int | None) -> Array:
         return np.array(path).T
     if length > _SHORT and (window := _at_even_hops(successor, slots, length)) is not None:
         return window
-    return _hop(successor, slots, length).T
+    window = _hop(successor, slots, length).T
+    return np.ascontiguousarray(window) if length > _SHORT else window
 
 
 def backward(links: Links, slots: Array, count: int, across_episodes: bool) -> Array:
     """Give the `count` steps before each one, oldest first."""
-    path, times = _hop(links.previous, slots, count + 1), np.arange(1, count + 1)[:, None]
+    path, times = _hop(links.previous_on_stream, slots, count + 1), np.arange(1, count + 1)[:, None]
     indices = links.ring.indices(path)
     real = indices[1:] < indices[:-1]  # Else there is none, or a newer step has taken its slot.
     if not across_episodes:

@@ -96,6 +96,8 @@ class View:
 def check_view(view: View) -> View:
     """Accept a view whose attributes make sense."""
     check_instance("view", view, View)
+    if isinstance(view, NStep) and (view.before or view.across_episodes):
+        raise invalid("view", "an NStep within one episode", "`before` or `across_episodes`")
     if view.length is None:
         if not view.pad or view.across_episodes:
             raise invalid("view.length", "a number, with pad=False or across_episodes", "None")
@@ -133,7 +135,7 @@ class NStep(View):
         rewards = window.over_time("reward")
         reward = rewards.dot(powers) if rewards.ndim == 2 else np.tensordot(powers, rewards, (0, 1))
         discount = discounts.take(window.lengths)
-        discount[window.last("terminated").nonzero()] = 0
+        discount[window.last("terminated").nonzero()[0]] = 0
         obs, next_obs = window.first("obs"), window.last("next_obs")
         action, extras = window.first("action"), window.first("extras")
         return NStepRow(obs, action, reward.astype(np.float32), next_obs, discount, extras)

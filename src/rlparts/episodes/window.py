@@ -42,32 +42,41 @@ class Window:
 
     def __init__(self, layout: Layout, ring: Ring, trail: Trail) -> None:
         self._layout, self._ring = layout, ring
-        self._slots, self.before, self._replaced = slots, before, _ = trail
-        self.mask: Array = np.empty_like(slots, bool)
-        self.mask[:, before] = True
-        np.not_equal(slots[:, before + 1 :], slots[:, before:-1], self.mask[:, before + 1 :])
+        slots, before = trail.slots, trail.before
+        self._slots, self.before, self._replaced = slots, before, trail.replaced
+        by_time = slots.T  # A short window is built time by time, so this is the quick way round.
+        self._firsts, self._lasts = by_time[before], by_time[-1]
+        mask = np.empty_like(by_time, bool)  # A step is padding if it repeats its inner neighbour.
+        mask[before] = True
+        np.not_equal(by_time[before + 1 :], by_time[before:-1], mask[before + 1 :])
         if before:
-            np.not_equal(slots[:, :before], slots[:, 1 : before + 1], self.mask[:, :before])
+            np.not_equal(by_time[:before], by_time[1 : before + 1], mask[:before])
+        self.mask: Array = mask.T
+        self._padding = None if np.count_nonzero(mask) == mask.size else ~self.mask
 
     @property
     def lengths(self) -> Array:
         """`[B]`: how many steps each window has from the drawn one on, itself included."""
-        lengths: Array = np.add.reduce(self.mask[:, self.before :], 1)
+        lengths: Array = np.add.reduce(self.mask.T[self.before :], 0, np.intp)
         return lengths
 
     @property
     def ids(self) -> Array:
         """`[B, T]`: the ids of the steps, and -1 where `mask` is false."""
-        ids = self._ring.indices(self._slots) + self._ring.first_id
+        ids = self._ring.ids_at(self._slots)
         return np.ascontiguousarray(np.where(self.mask, ids, PADDING), np.int64)
 
     def first(self, path: str = "") -> Any:
         """Give `[B, ...]` values at the drawn step."""
-        return self._at(path, self.before)
+        if self._replaced:
+            return self._relabelled(path, self._firsts, self.before)
+        return self._layout.readers[path](self._firsts)
 
     def last(self, path: str = "") -> Any:
         """Give `[B, ...]` values at the last step that each window really has."""
-        return self._at(path, -1)
+        if self._replaced:
+            return self._relabelled(path, self._lasts, -1)
+        return self._layout.readers[path](self._lasts)
 
     def over_time(
         self, path: str = "", *, first_only: Collection[str] = (), omit: Collection[str] = ()
@@ -84,35 +93,25 @@ class Window:
         """
         for named in (*first_only, *omit):
             self._layout.node(named)
-        slots, (padding,) = np.ascontiguousarray(self._slots), (~self.mask).ravel().nonzero()
-        return self._over_time(self._layout.node(path), slots, padding, first_only, omit)
+        return self._over_time(self._layout.node(path), True, first_only, omit)
 
     def _over_time(
-        self,
-        node: Node,
-        slots: Array,
-        padding: Array | None,  # None within a path that is read at the drawn step alone.
-        first_only: Collection[str],
-        omit: Collection[str],
+        self, node: Node, whole: bool, first_only: Collection[str], omit: Collection[str]
     ) -> Any:
-        padding = None if node.path in first_only else padding
+        whole = whole and node.path not in first_only
         if node.path in omit:
             return None
         if node.kind:
-            parts = [self._over_time(c, slots, padding, first_only, omit) for c in node.children]
+            parts = [self._over_time(child, whole, first_only, omit) for child in node.children]
             return pack(node.kind, node.keys, parts)
-        if padding is None:
+        if not whole:
             return self.first(node.path)
-        values = self._leaf(node.path, slots, _ALL)
-        if len(padding):
-            rows = values.reshape(slots.size, *values.shape[2:])
-            rows[padding] = None if values.dtype.hasobject else 0
+        values = self._leaf(node.path, self._slots, _ALL)
+        if self._padding is not None:
+            values[self._padding] = None if values.dtype.hasobject else 0
         return values
 
-    def _at(self, path: str, time: int) -> Any:
-        slots = self._slots[:, time]
-        if not self._replaced:
-            return self._layout.reader(path)(slots)
+    def _relabelled(self, path: str, slots: Array, time: int) -> Any:
         return self._layout.node(path).build(lambda leaf: self._leaf(leaf, slots, time))
 
     def _leaf(self, path: str, slots: Array, time: int | slice) -> Array:

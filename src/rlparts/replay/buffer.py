@@ -15,7 +15,7 @@ from rlparts.nest import name_of
 from rlparts.randomness import to_generator
 from rlparts.replay import bulk, drawing, forking, merging
 from rlparts.replay.batch import Batch, Ids, T
-from rlparts.replay.contents import Contents, Transitions
+from rlparts.replay.contents import Transitions
 from rlparts.replay.drawing import OnSample
 from rlparts.replay.fields import Misfit
 from rlparts.replay.memory import Memory, to_scratch_dir
@@ -82,13 +82,13 @@ class ReplayBuffer(Persistent, Generic[T]):
         default=None, converter=_to_on_sample, kw_only=True, repr=False
     )
     _lock: Any = attrs.field(init=False, repr=False, eq=False)
-    _contents: Any = attrs.field(init=False, repr=False, eq=False)
+    _contents: Transitions = attrs.field(init=False, repr=False, eq=False)
 
     def _assemble(self) -> None:
         super()._assemble()
         self._lock, self._contents = forking.new_lock(self), self._new_contents()
 
-    def _new_contents(self) -> Contents:
+    def _new_contents(self) -> Transitions:
         storage = Storage(Ring(self.capacity), self.spec, Memory(self.scratch_dir))
         return Transitions(storage, self.sampler.prioritization)
 
@@ -105,7 +105,8 @@ class ReplayBuffer(Persistent, Generic[T]):
                 cannot hold, or a capacity that cannot be allocated.
         """
         with self._lock:
-            storage: Storage = self._contents.storage
+            # Straight to the generated writer, for speed. Priorities catch up at the next draw.
+            storage = self._contents.storage
             try:
                 return storage.layout.append(transition, None)
             except Misfit:
@@ -133,7 +134,7 @@ class ReplayBuffer(Persistent, Generic[T]):
             return bulk.append_each(self._contents, self._lock, self.append, rows, first)
         stacked = self._contents.storage.stack(bulk.check_many(transitions))
         with self._lock, self._contents.storage.trying():
-            contents: Transitions = self._contents
+            contents = self._contents
             first = bulk.first_priorities(contents, priorities, stacked.rows)
             ids = contents.write(contents.storage.fit_stacked(stacked))
             return bulk.prioritize(contents, ids, first)
@@ -156,7 +157,7 @@ class ReplayBuffer(Persistent, Generic[T]):
                 self, self._contents.storage.split(columns), priorities=priorities
             )
         with self._lock:
-            contents: Transitions = self._contents
+            contents = self._contents
             if priorities is None:
                 return contents.append_batch(columns)
             with contents.storage.trying():
@@ -214,7 +215,7 @@ class ReplayBuffer(Persistent, Generic[T]):
             return self._take_rows_of(source, first)
 
     def _take_rows_of(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
-        contents: Transitions = self._contents
+        contents = self._contents
         if type(self).append is not ReplayBuffer.append:
             return bulk.append_each(contents, self._lock, self.append, source, priorities)
         storage = source._contents.storage
@@ -344,8 +345,7 @@ class ReplayBuffer(Persistent, Generic[T]):
     def stored_ids(self) -> range:
         """Give the ids that are stored, from the oldest to the newest."""
         with self._lock:
-            ring = self._contents.storage.ring
-            return range(ring.first_id, ring.next_id)
+            return self._contents.storage.ring.ids
 
     def count_drawable(self) -> int:
         """Give how many rows a sampler can choose among. Only a view makes that less than `len`."""
@@ -357,15 +357,13 @@ class ReplayBuffer(Persistent, Generic[T]):
     def priorities(self) -> Priorities | None:
         """The priorities, as a sampler sees them. None unless the sampler is `Prioritized`."""
         with self._lock:
-            self._contents.drawable(audit=False)
-            priorities: Priorities | None = self._contents.priorities
-            return priorities
+            self._contents.drawable(audit=False)  # Which tells the priorities of them.
+            return self._contents.priorities
 
     def stats(self) -> Stats:
         """Give the counts of stored, appended and drawn rows, and what follows from them."""
         with self._lock:
-            stats: Stats = self._contents.stats()
-            return stats
+            return self._contents.stats()
 
     @property
     def nbytes(self) -> int:
@@ -374,7 +372,7 @@ class ReplayBuffer(Persistent, Generic[T]):
         It leaves out the objects in object fields.
         """
         with self._lock:
-            return int(self._contents.nbytes)
+            return self._contents.nbytes
 
     def describe(self) -> str:
         """Give a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
@@ -397,8 +395,7 @@ class ReplayBuffer(Persistent, Generic[T]):
 
     def __len__(self) -> int:
         with self._lock:
-            count: int = self._contents.storage.ring.count
-            return count
+            return self._contents.storage.ring.count
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -406,8 +403,8 @@ class ReplayBuffer(Persistent, Generic[T]):
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> Any:
         with self._lock:
-            storage: Storage = self._contents.storage
-            ids = range(storage.ring.first_id, storage.ring.next_id)
+            storage = self._contents.storage
+            ids = storage.ring.ids
             if isinstance(index, slice):
                 return storage.layout.rows(storage.ring.slots_of(ids[index]))
             if not -len(ids) <= operator.index(index) < len(ids):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -41,7 +41,7 @@ class Cells:
             return values
         if not len(values):
             return self.array[:0]
-        encoded = translate(self.field, self.field.column.encode, values)
+        encoded = encode_batch(self.field, values)
         if self.pool is None:
             return self._checked(encoded, (len(values), *self.array.shape[1:]))
         if not isinstance(encoded, list) or len(encoded) != len(values):
@@ -51,26 +51,28 @@ class Cells:
     def encode_one(self, value: Any) -> Any:
         """Turn one fitted value into a row of `array`."""
         field = self.field
-        if field.dtype.hasobject:
-            return translate(field, field.column.encode_one, value)
-        encoded = translate(field, field.column.encode_one, np.asarray(value, field.dtype))
-        if self.pool is None:
-            # A list is not an array's row, but is several times quicker to make and to assign.
-            as_list = type(encoded) is list and (len(encoded),) == self.array.shape[1:]
-            return encoded if as_list else self._checked(np.asarray(encoded), self.array.shape[1:])
-        return self._add_to_pool(encoded)
+        try:
+            if field.dtype.hasobject:
+                return field.column.encode_one(value)
+            is_array = type(value) is np.ndarray
+            encoded = field.column.encode_one(value if is_array else np.asarray(value, field.dtype))
+        except ValueError as error:
+            raise _refusal(field, error) from error
+        if self.pool is not None:
+            return self._add_to_pool(encoded)
+        if type(encoded) is list and (len(encoded),) == self.array.shape[1:]:
+            return encoded  # Numbers in a list are several times quicker to make than an array.
+        return self._checked(np.asarray(encoded), self.array.shape[1:])
 
-    def take(self, slots: Array, axis: int = 0) -> Array:
-        """Copy the values in these slots out. If `is_dense`, `array.take` can stand in."""
+    def take(self, slots: Array) -> Array:
+        """Copy the values in these slots out."""
         field = self.field
         if self.is_dense:
             return self.array.take(slots, 0)
         shape = (*slots.shape, *field.shape)
         if not slots.size:
             return np.zeros(shape, field.dtype)
-        stored: Any = self.array.take(slots.ravel(), 0)
-        if self.pool is not None:
-            stored = self.pool.read(stored[:, 0], stored[:, 1])
+        stored = self.stored(slots.ravel())
         try:
             values = np.asarray(field.column.decode(stored, field.shape, field.dtype))
         except Exception as error:
@@ -78,7 +80,12 @@ class Cells:
             raise invalid(name_of(field.path), "rows that its column decodes", got) from error
         if values.shape != (slots.size, *field.shape):
             raise _bad_result(field, "decode", f"shape {(slots.size, *field.shape)}", values)
-        return values.astype(field.dtype, copy=False).reshape(shape)
+        return values.astype(field.dtype, copy=not values.flags.writeable).reshape(shape)
+
+    def stored(self, slots: Array) -> Any:
+        """Copy `[B]` slots out as their column encoded them."""
+        rows = self.array.take(slots, 0)
+        return rows if self.pool is None else self.pool.read(rows[:, 0], rows[:, 1])
 
     def chunks(self, ring: Ring) -> Iterator[tuple[Array, Array]]:
         """Yield the stored slots and their values, a few at a time."""
@@ -107,7 +114,7 @@ def extent_of_row(field: Field, example: Array) -> Extent:
     """What one row takes in `Cells.array`, found by encoding a fitted batch of one."""
     if type(field.column) is Dense or field.dtype.hasobject:
         return Extent(field.shape, field.dtype)
-    encoded = translate(field, field.column.encode, example)
+    encoded = encode_batch(field, example)
     if isinstance(encoded, list):
         return IN_POOL
     if not isinstance(encoded, np.ndarray) or encoded.dtype not in REAL_DTYPES:
@@ -115,12 +122,16 @@ def extent_of_row(field: Field, example: Array) -> Extent:
     return Extent(encoded.shape[1:], encoded.dtype)
 
 
-def translate(field: Field, encode: Callable[[Any], Any], values: Any) -> Any:
-    """Call a column, and name the field if it refuses."""
+def encode_batch(field: Field, values: Array) -> Any:
+    """Call a field's column, and name the field if it refuses."""
     try:
-        return encode(values)
+        return field.column.encode(values)
     except ValueError as error:
-        raise ValidationError(f"{name_of(field.path)}: {error}") from error
+        raise _refusal(field, error) from error
+
+
+def _refusal(field: Field, error: ValueError) -> ValidationError:
+    return ValidationError(f"{name_of(field.path)}: {error}")
 
 
 def sweep_if_due(pool: Pool, ring: Ring, arrays: list[Array]) -> None:

@@ -96,7 +96,7 @@ class Transitions:
         if len(ids):
             encoded = storage.encode({path: values[excess:] for path, values in leaves.items()})
             if excess:
-                ring.first_id = ring.next_id = ring.next_id + excess
+                vars(ring).update(first_id=ids.item(excess), next_id=ids.item(excess))
             storage.write(encoded)
         return ids
 

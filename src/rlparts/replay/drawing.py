@@ -9,8 +9,8 @@ import numpy as np
 
 from rlparts.replay.batch import Batch, Ids, shared_ones
 from rlparts.replay.contents import Contents
-from rlparts.replay.samplers import BUILT_IN_DRAWS, IntegerSeed, Sampler, checked_draw
-from rlparts.validation import ValidationError, invalid
+from rlparts.replay.samplers import BUILT_IN_DRAWS, IntegerSeed, Sampler, TooFewRows, checked_draw
+from rlparts.validation import invalid
 
 OnSample: TypeAlias = Callable[[Any, np.random.Generator], Any]
 
@@ -32,7 +32,9 @@ def draw(
     before = rng.bit_generator.state if can_fail else None
     try:
         if not count:
-            raise invalid("batch_size", "at most the rows there are", "an empty buffer")
+            raise TooFewRows(
+                "batch_size: expected at most the rows there are, got an empty buffer."
+            )
         if built_in:
             indices, weights = sampler.draw(count, size, rng, contents.priorities)
         else:
@@ -45,8 +47,7 @@ def draw(
     except BaseException as error:
         if before is not None:
             rng.bit_generator.state = before
-        too_few = count < min(size, ring.count) and str(error).startswith("batch_size")
-        if too_few and isinstance(error, ValidationError):
+        if isinstance(error, TooFewRows) and count < min(size, ring.count):
             expected = f"at most the {count} rows that can be drawn, of {ring.count} stored"
             raise invalid("batch_size", expected, str(size), contents.why_not_all()) from None
         raise

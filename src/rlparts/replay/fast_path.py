@@ -166,7 +166,9 @@ def _unpack(scope: _Scope, node: Node, names: Mapping[str, str], batch: bool) ->
     if issubclass(node.kind, dict):
         pairs = zip(children, node.keys, strict=True)
         parts = "; ".join(f"{child} = {x}[{scope.bind(key)}]" for child, key in pairs)
-        return _UNPACK_DICT.format(**locals())
+        return _UNPACK_DICT.format(
+            x=x, kind=kind, size=size, parts=parts, targets=targets, general=general
+        )
     if issubclass(node.kind, list | tuple):
         return f"[{targets}] = {x} if type({x}) is {kind} and len({x}) == {size} else {general}"
     parts = "".join(f"getattr({x}, {scope.bind(key)}), " for key in node.keys)
@@ -221,7 +223,9 @@ def reader(node: Node, cells: Mapping[str, Cells]) -> Function:
 
     def take(path: str) -> str:
         part = cells[path]
-        return f"{scope.bind(part.array.take if part.is_dense else part.take)}(slots, 0)"
+        if part.is_dense:
+            return f"{scope.bind(part.array.take)}(slots, 0)"
+        return f"{scope.bind(part.take)}(slots)"
 
     return scope.define("slots", f"return {_build(scope, node, take)}")
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from rlparts.nest import Node, container_kind, name_of, pack
 from rlparts.replay import fast_path
 from rlparts.replay.cells import Cells, sweep_if_due
+from rlparts.replay.columns.pool import Pool
 from rlparts.replay.encoding import CHUNK_BYTES
 from rlparts.replay.fast_path import Function, Writers, misfit
 from rlparts.replay.fields import count_rows
@@ -24,6 +25,13 @@ class Layout:
 
     It never changes. A field that widens makes a new one, which takes over with one assignment.
     Before the first transition, `root` is None and there are no cells.
+
+    Attributes:
+        unpack, fit_batch, append, append_batch: The generated `fast_path.Writers`.
+        read: From slots to a batch. `readers` has the same for each path.
+        build: From one value a field to a transition.
+        prepare: To be called before each write.
+        pool: What the fields of varying size share, if there are any.
     """
 
     def __init__(
@@ -38,20 +46,16 @@ class Layout:
         self.root, self.cells = root, cells
         self.fields = {path: part.field for path, part in cells.items()}
         self.nodes = {node.path: node for node in root.walk()} if root else {}
-        self.prepare = _preparation(cells, ring, memory)
+        self.pool = next((part.pool for part in cells.values() if part.pool), None)
+        self.prepare = _preparation(cells, self.pool, ring, memory)
         writers = Writers(misfit, misfit, misfit, misfit)
         if root:
             needed = self.prepare if memory.scratch_dir or self.pool else None
             writers = fast_path.writers(root, cells, ring, needed, tags, optional_flags)
         self.unpack, self.fit_batch, self.append, self.append_batch = writers
-        self._readers: dict[str, Function] = {}
-        self.read = self.reader("") if root else misfit
+        self.readers = _Readers(self.nodes, cells)
+        self.read = self.readers[""] if root else misfit
         self.build = fast_path.builder(root) if root else misfit
-
-    @property
-    def pool(self) -> Any:
-        """The pool that the fields of varying size share, if there are any."""
-        return next((part.pool for part in self.cells.values() if part.pool), None)
 
     @property
     def rows_per_chunk(self) -> int:
@@ -60,15 +64,7 @@ class Layout:
         return 1 + CHUNK_BYTES // (8 + sum(sizes))
 
     def node(self, path: str) -> Node:
-        if path not in self.nodes:
-            raise invalid("path", f"one of {list(self.nodes)[1:]}", repr(path))
-        return self.nodes[path]
-
-    def reader(self, path: str) -> Function:
-        """A function from slots to the field or container at `path`."""
-        if path not in self._readers:
-            self._readers[path] = fast_path.reader(self.node(path), self.cells)
-        return self._readers[path]
+        return self.nodes.get(path) or _no_such_path(self.nodes, path)
 
     def rows(self, slots: Array) -> list[Any]:
         """These slots as a list of transitions."""
@@ -80,9 +76,25 @@ class Layout:
         return _split(self, Node.of(data, _kind_in_output, path), data, rows)
 
 
-def _preparation(cells: Mapping[str, Cells], ring: Ring, memory: Memory) -> Callable[[], None]:
+class _Readers(dict[str, Function]):
+    """By path, a function from slots to that field or container. Each is written on first use."""
+
+    def __init__(self, nodes: Mapping[str, Node], cells: Mapping[str, Cells]) -> None:
+        self._nodes, self._cells = nodes, cells
+
+    def __missing__(self, path: str) -> Function:
+        node = self._nodes.get(path) or _no_such_path(self._nodes, path)
+        return self.setdefault(path, fast_path.reader(node, self._cells))
+
+
+def _no_such_path(nodes: Mapping[str, Node], path: str) -> NoReturn:
+    raise invalid("path", f"one of {list(nodes)[1:]}", repr(path))
+
+
+def _preparation(
+    cells: Mapping[str, Cells], pool: Pool | None, ring: Ring, memory: Memory
+) -> Callable[[], None]:
     """What comes before each write. It must not refer to the layout, or that would be a cycle."""
-    pool = next((part.pool for part in cells.values() if part.pool), None)
     arrays = [part.array for part in cells.values() if part.pool]
 
     def prepare() -> None:

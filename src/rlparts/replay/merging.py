@@ -9,7 +9,7 @@ import numpy as np
 
 from rlparts.nest import name_of
 from rlparts.replay.bulk import first_priorities
-from rlparts.replay.cells import extent_of_row, translate
+from rlparts.replay.cells import encode_batch, extent_of_row
 from rlparts.replay.columns import Objects
 from rlparts.replay.contents import Contents
 from rlparts.replay.fields import field_of
@@ -56,7 +56,7 @@ def _make_fit(target: Storage, source: Storage, chunks: list[range]) -> None:
         for slots in map(source.ring.slots_of, chunks):
             leaves = target.fit_batch(source.layout.read(slots))
             for path in choosy:
-                translate(ours[path], ours[path].column.encode, leaves[path])
+                encode_batch(ours[path], leaves[path])
 
 
 def _adopt_fields(target: Storage, source: Storage, first: Array) -> None:

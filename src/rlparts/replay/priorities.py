@@ -39,15 +39,24 @@ def check_errors(
         shape: That of the ids. Either side may have a last axis of 1.
         real: The flat places that count, if not all do.
     """
+    flat = _one_each(name, errors, shape, real).astype(np.float64)
+    _to_priorities(name, flat, rule.epsilon, _limit(rule.alpha))
+    return flat
+
+
+def _one_each(name: str, errors: Any, shape: tuple[int, ...], real: Array | None) -> Array:
     array = as_array(name, errors)
     if array.shape != shape and _squeezed(array.shape) != _squeezed(shape):
         check_shape(name, array, shape)
-    flat = array.astype(np.float64, copy=False).ravel()
-    flat = flat if real is None else flat[real]
-    sizes, limit = np.abs(flat), _limit(rule.alpha) - rule.epsilon
-    if len(flat) and not sizes.item(sizes.argmax()) <= limit:
-        require(name, flat, sizes <= limit, f"finite numbers, at most {limit:.3g} in size")
-    return flat
+    return array.ravel() if real is None else array.take(real)
+
+
+def _to_priorities(name: str, errors: Array, epsilon: float, limit: float) -> Array:
+    priorities: Array = np.abs(errors, dtype=np.float64)
+    priorities += epsilon
+    if len(errors) and not priorities.item(priorities.argmax()) <= limit:
+        require(name, errors, priorities <= limit, f"finite numbers, at most {limit:.3g} in size")
+    return priorities
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -73,6 +82,7 @@ class Priorities:
     def __init__(self, ring: Ring, rule: Prioritization) -> None:
         self._ring, self._rule, self._tree = ring, rule, SumTree(ring.capacity)
         (self._values,) = Memory().zeros(Extent((ring.capacity,), np.float64))
+        self.limit = _limit(rule.alpha)  # The highest priority whose mass can be summed.
         self._highest = 1.0
         self._valued = 0  # Rows from this id on have yet to get their priority.
         self._drawable: Array | None = None  # Ascending ids, unless every row can be drawn.
@@ -144,11 +154,6 @@ class Priorities:
         """Accept `rows` errors, as `[rows]` float64."""
         return check_errors(name, errors, (rows,), self._rule)
 
-    @property
-    def limit(self) -> float:
-        """The highest priority whose mass can be summed."""
-        return _limit(self._rule.alpha)
-
     def get(self, ids: Array) -> Array:
         """Give the priorities of stored ids."""
         self._value_new_rows()
@@ -156,9 +161,9 @@ class Priorities:
 
     def update(self, selection: Selection, errors: Any) -> int:
         """Set priorities from errors, in the rows that are still stored. Gives how many were."""
-        shape, real, ids, stored = selection
-        priorities = np.abs(check_errors("errors", errors, shape, self._rule, real))
-        priorities += self._rule.epsilon
+        ids, stored = selection.ids, selection.stored
+        errors = _one_each("errors", errors, selection.shape, selection.real)
+        priorities = _to_priorities("errors", errors, self._rule.epsilon, self.limit)
         if stored is not None:
             ids, priorities = ids[stored], priorities[stored]
         self.set(ids, priorities)
@@ -171,8 +176,8 @@ class Priorities:
 
     def from_errors(self, name: str, errors: Any, rows: int) -> Array:
         """Accept `rows` errors, and give their `[rows]` priorities."""
-        priorities: Array = np.abs(self.check(name, errors, rows)) + self._rule.epsilon
-        return priorities
+        errors = _one_each(name, errors, (rows,), None)
+        return _to_priorities(name, errors, self._rule.epsilon, self.limit)
 
     def set(self, ids: Array, priorities: Array) -> None:
         """Give stored ids these priorities. Of repeated ids the last wins."""
@@ -185,14 +190,16 @@ class Priorities:
         if (drawable := self._drawable) is not None:
             masses *= drawable.searchsorted(ids, "right") - drawable.searchsorted(ids)
         highest = max(self._highest, priorities.item(priorities.argmax()))
-        self._whole, self._highest, self._values[slots] = False, highest, priorities
+        self._whole, self._highest = False, highest
+        self._values.put(slots, priorities)
         self._tree.set(slots, masses)
         self._whole = True
 
     def restrict(self, drawable: Array | None, changed_from: int) -> None:
         """Say which ids can be drawn (None for all), and the oldest for which that is news."""
         if drawable is not None or self._drawable is not None:
-            changed_from *= self._drawable is not None
+            if drawable is None or self._drawable is None:
+                changed_from = 0
             self._drawable, self._high = drawable, min(self._high, changed_from)
 
     def _value_new_rows(self) -> None:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
-from rlparts.validation import Array, as_array, as_integers, extremes, invalid, require
+from rlparts.validation import Array, as_array, as_integers, as_vector, extremes, invalid, require
 
 PADDING = -1  # Stands for no step, in `[B, T]` ids.
+_INT64 = np.dtype(np.int64)
 
 
-class Selection(NamedTuple):
+@attrs.define(eq=False)
+class Selection:
     """The ids that a caller named.
 
     Attributes:
@@ -44,6 +46,10 @@ class Ring:
     def count(self) -> int:
         return self.next_id - self.first_id
 
+    @property
+    def ids(self) -> range:
+        return range(self.first_id, self.next_id)
+
     def spans(self, start: int, stop: int) -> list[slice]:
         """The slots of the ids from `start` up to `stop`, as at most two slices."""
         slot = start % self.capacity
@@ -61,9 +67,12 @@ class Ring:
         indices: Array = (slots - self.first_id % self.capacity) % self.capacity
         return indices
 
+    def ids_at(self, slots: Array) -> Array:
+        return self.indices(slots) + self.first_id
+
     def chunks(self, size: int) -> list[range]:
         """The stored ids, in runs of at most `size`."""
-        ids = range(self.first_id, self.next_id)
+        ids = self.ids
         return [ids[start : start + size] for start in range(0, len(ids), size)]
 
     def slots_of(self, ids: range) -> Array:
@@ -71,11 +80,12 @@ class Ring:
 
     def select(self, ids: Any) -> Selection:
         """Accept `[B]`, `[B, 1]` or padded `[B, T]` ids. Refuses ids that were never issued."""
-        array, real = as_array("ids", ids), None
-        shape = array.shape or (1,)
-        if array.ndim > 2:
+        flat, real = as_array("ids", ids), None
+        shape = flat.shape or (1,)
+        if len(shape) > 2:
             raise invalid("ids", "shape (B,) or (B, T)", f"shape {shape}")
-        flat = as_integers("ids", array.ravel())
+        if flat.ndim != 1 or flat.dtype is not _INT64:
+            flat = as_integers("ids", flat.ravel())
         if len(flat):
             low, high = extremes(flat)
             if low < self.first_id or high >= self.next_id:
@@ -89,7 +99,7 @@ class Ring:
 
     def check_stored(self, ids: Any) -> Array:
         """Accept `[B]` ids that are all still stored."""
-        _, _, flat, stored = self.select(as_integers("ids", ids))
-        if stored is not None:
-            require("ids", flat, stored, "ids that are still stored")
-        return flat
+        selection = self.select(as_vector("ids", ids))
+        if selection.stored is not None:
+            require("ids", selection.ids, selection.stored, "ids that are still stored")
+        return selection.ids

@@ -13,6 +13,7 @@ from rlparts.replay.priorities import Priorities, Prioritization
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
+    ValidationError,
     as_floats,
     as_integers,
     check_count,
@@ -28,6 +29,10 @@ from rlparts.validation import (
 Draw: TypeAlias = tuple[Array, Array | None]
 
 _per_thread = threading.local()
+
+
+class TooFewRows(ValidationError):
+    """A batch is larger than what there is to draw from."""
 
 
 class Sampler(Subclassable):
@@ -95,9 +100,9 @@ class Uniform(Sampler):
             where = "there are" if window == count else "in the sampler's window"
             remedy = "Append more first, or use Uniform(replace=True)."
             expected = f"at most the {window} rows {where}"
-            raise invalid("batch_size", expected, str(batch_size), remedy)
+            raise TooFewRows(*invalid("batch_size", expected, str(batch_size), remedy).args)
         if type(rng) is IntegerSeed:
-            indices = rng.frozen_stream().choice(window, batch_size, self.replace)
+            indices = rng.frozen_stream().choice(window, batch_size, self.replace).astype(np.int64)
         elif self.replace:
             indices = (rng.random(batch_size) * window).astype(np.int64)
         else:
@@ -120,14 +125,17 @@ class Uniform(Sampler):
 def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
     """`rng.choice(count, size, replace=False)`, several times quicker where repeats are rare.
 
-    Dropping repeats treats all rows alike, so every ordered subset stays equally likely.
+    Getting rid of repeats treats all rows alike, so every ordered subset stays equally likely.
     """
-    while size * size * 4 < count:
+    if size * size < 2 * count:  # So less than one repeat is expected.
         indices = (rng.random(size) * float(count)).astype(np.int64)
-        ordered = indices.copy()
-        ordered.sort()
-        if not np.count_nonzero(ordered[1:] == ordered[:-1]):
-            return indices
+        while True:
+            ordered = indices.copy()
+            ordered.sort()
+            if not np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
+                return indices
+            for index in ordered[1:][repeats].tolist():
+                indices[(indices == index).argmax()] = rng.random() * count
     while size * 16 < count and size * count < 2**60:
         drawn = size + size * size // count + 8  # With spares for twice the expected repeats.
         indices, bits = (rng.random(drawn) * float(count)).astype(np.int64), drawn.bit_length()
@@ -203,6 +211,9 @@ class IntegerSeed(np.random.Generator):
     def __init__(self, seed: Any) -> None:
         self._seed: int | None = check_count("seed", seed, 0, 2**32 - 1)
         super().__init__(np.random.PCG64(self._seed))
+
+    def spawn(self, n_children: int) -> list[np.random.Generator]:
+        return np.random.Generator(self.bit_generator).spawn(n_children)
 
     def frozen_stream(self) -> np.random.RandomState:
         if not hasattr(_per_thread, "frozen"):

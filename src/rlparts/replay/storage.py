@@ -33,7 +33,7 @@ class Rules(NamedTuple):
 
     Attributes:
         design: Checks the first fields, and may give them other columns.
-        tags: An array by slot, which takes a number that comes with each row.
+        tags: An array by slot, which takes a number that comes with each row: a step's stream.
         optional_parts: The paths at which a first value of None means that there is no field.
         optional_flags: The paths at which a batch may have one False for all its rows.
     """
@@ -204,6 +204,8 @@ class Storage:
             cells[path] = new = Cells(field, arrays[path], pool if path in in_pool else None)
             for slots, values in old.cells[path].chunks(ring) if path in old.cells else ():
                 new.array[slots] = new.encode(values.astype(field.dtype))
+        if pool:
+            pool.fresh = 0  # No sweep in this write: if it is refused, the old layout comes back.
         rules = self.rules
         self.layout = Layout(root, cells, ring, self.memory, rules.tags, rules.optional_flags)
 

@@ -44,13 +44,12 @@ def _describe(field: Field) -> dict[str, Any]:
 
 
 def _data(cells: Cells, ring: Ring) -> Rows:
-    if (pool := cells.pool) is None:
+    if cells.pool is None:
         return Rows.of(ring.stored(cells.array))
 
     def chunks() -> Iterator[Array]:
         for ids in ring.chunks(_ROWS_AT_ONCE if cells.field.shape else 16 * _ROWS_AT_ONCE):
-            places = cells.array[ring.slots_of(ids)]
-            yield np.frombuffer(b"".join(pool.read(places[:, 0], places[:, 1])), np.uint8)
+            yield np.frombuffer(b"".join(cells.stored(ring.slots_of(ids))), np.uint8)
 
     return Rows((cells.nbytes(ring) - cells.array.nbytes,), np.dtype(np.uint8), chunks)
 
@@ -127,7 +126,7 @@ def finish_loading(storage: Storage, state: Mapping[str, Any]) -> None:
 def check_extents(storage: Storage) -> None:
     """Refuse cells that are not what their field's column makes."""
     ring = storage.ring
-    first = ring.slots_of(range(ring.first_id, ring.next_id)[:1])
+    first = ring.slots_of(ring.ids[:1])
     for path, cells in storage.layout.cells.items():
         plain = cells.is_dense or cells.field.dtype.hasobject
         if plain or len(first):

@@ -25,7 +25,7 @@ class WriteBack(NamedTuple):
 
 def plan(storage: Storage, selection: Selection, values: Mapping[Any, Any]) -> WriteBack:
     """Check an update, and widen fields for it. No row changes yet."""
-    layout, (_, _, ids, stored) = storage.layout, selection
+    layout, ids, stored = storage.layout, selection.ids, selection.stored
     if layout.root is None:
         return WriteBack(ids, {}, [])
     named = _named_leaves(layout.nodes, "", check_instance("values", values, Mapping))
@@ -64,7 +64,7 @@ def _named_leaves(nodes: Mapping[str, Node], path: str, value: Any) -> Iterator[
     """Resolve `{"extras": {"value": v}}` and `{"extras.value": v}` alike."""
     if isinstance(value, Mapping) and (not path or nodes[path].children):
         for key, part in value.items():
-            if (child := join(path, key)) not in nodes or (child == path and nodes[path].kind):
+            if (child := join(path, key)) not in nodes or (path and child == path):
                 raise invalid("values", f"paths among {nodes[''].field_paths()}", repr(child))
             yield from _named_leaves(nodes, child, part)
     else:

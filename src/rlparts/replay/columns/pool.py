@@ -29,20 +29,20 @@ class Pool:
 
     def add(self, data: bytes | memoryview) -> int:
         """Store a whole number of units, and give their start."""
-        start = self.allocate(len(data) // self.unit)
-        self.block.bytes[(at := start * self.unit) : at + len(data)] = data
+        unit, nbytes = self.unit, len(data)
+        start = self.allocate(nbytes // unit)
+        self.block.bytes[start * unit : start * unit + nbytes] = data
         return start
 
     def allocate(self, size: int) -> int:
         """Give the start of `size` free units."""
         self.fresh += size
-        if self._next + size > self._end and not self._open_gap(size):
-            start = self.used
-            self.block.reserve((start + size) * self.unit)
-            self.used = start + size
-            return start
-        self._next += size
-        return self._next - size
+        if self._next + size <= self._end or self._open_gap(size):
+            self._next += size
+            return self._next - size
+        self.block.reserve((self.used + size) * self.unit)
+        self.used += size
+        return self.used - size
 
     def _open_gap(self, size: int) -> bool:
         """Go on in the smallest gap that has room, if there is one."""
