@@ -299,20 +299,17 @@ class ReplayBuffer(Persistent, Generic[T]):
             return self.rng
         return seed if isinstance(seed, np.random.Generator) else IntegerSeed(seed)
 
-    def _draw(self, batch_size: int, seed: CallSeed, as_list: bool) -> Batch[Any]:
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = check_count("batch_size", batch_size)
+    def _draw(self, size: int, seed: CallSeed, as_list: bool) -> Batch[Any]:
+        if type(size) is not int or size < 1:
+            size = check_count("batch_size", size)
+        rng = self.rng if seed is None else self._generator(seed)
         with self._lock:
-            rng = self.rng if seed is None else self._generator(seed)
-            return drawing.draw(
-                self._contents, self.sampler, batch_size, rng, self._hook(), as_list
-            )
+            return drawing.draw(self._contents, self.sampler, size, rng, self._hook(), as_list)
 
     def _hook(self) -> OnSample | None:
-        """`on_sample`, unless it would do nothing."""
+        """`on_sample`, or None if it would do nothing."""
         method = self.on_sample
-        unchanged = getattr(method, "__func__", None) is ReplayBuffer.on_sample
-        return self._on_sample if unchanged else method
+        return self._on_sample if getattr(method, "__func__", None) is _NO_OVERRIDE else method
 
     # Looking inside
 
@@ -424,3 +421,6 @@ class ReplayBuffer(Persistent, Generic[T]):
                 return
             yield from rows
             start = ids.stop
+
+
+_NO_OVERRIDE = ReplayBuffer.on_sample

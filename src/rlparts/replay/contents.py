@@ -72,7 +72,7 @@ class Transitions:
         ring = self.storage.ring
         return {path: cells.nbytes(ring) for path, cells in self.storage.layout.cells.items()}
 
-    def drawable(self, audit: bool = True) -> None:
+    def drawable(self, audit: bool = True) -> Ids | None:
         return None
 
     def why_not_all(self) -> str:

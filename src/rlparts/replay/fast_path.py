@@ -28,13 +28,12 @@ import numpy as np
 
 from rlparts.nest import Node, pack
 from rlparts.replay.cells import Cells
-from rlparts.replay.fields import Field, Misfit, count_rows
+from rlparts.replay.fields import Field, Misfit, count_rows, dtypes_within
 from rlparts.replay.ring import Ring
 from rlparts.validation import Array
 
 Function = Callable[..., Any]
 
-_SHORT = {(size,) for size in range(1, 65)}  # Lists that Python checks sooner than NumPy does.
 _APPEND = """
 id_ = ring.next_id
 if id_ - ring.first_id == {capacity}: ring.first_id += 1
@@ -118,7 +117,7 @@ def writers(
         [_unpack(scope, n, names, b) for n in containers] for b in (False, True)
     )
 
-    fit = [_fit_one(scope, x, part.field) for x, part in leaves.items()]
+    fit = [_fit(scope, x, part, False) for x, part in leaves.items()]
     fit_batch = _fit_batch(scope, leaves, ())
     by_path = ", ".join(f"{scope.bind(path)}: {names[path]}" for path in cells)
     get_ready = [f"{scope.bind(prepare)}()"] if prepare else []
@@ -138,24 +137,25 @@ def writers(
     )
 
 
-def _fit_one(scope: _Scope, x: str, field: Field) -> str:
-    fit = f"{scope.bind(field.fit)}({x})"
+def _fit(scope: _Scope, x: str, cells: Cells, batch: bool, or_false: bool = False) -> str:
+    """A line that leaves `x` ready to be written."""
+    field = cells.field
+    fit = f"{scope.bind(field.fit)}({x}, {'rows' if batch else None})"
     if field.pinned and field.dtype == np.float32:
         # Simulators give float64. Ruling out overflow is quicker than catching it.
-        small = f"{_is_array(scope, x, np.dtype(float), field.shape)} and vdot({x}, {x}) < 1e76"
-        fit = f"{x}.astype({scope.bind(field.dtype)}) if {small} else {fit}"
-    return f"if not ({_is_ready(scope, x, field, False)}): {x} = {fit}"
+        doubles = f"{_is_array(x, field, batch)} and {x}.dtype is {scope.bind(np.dtype(float))}"
+        cast = f"{x}.astype({scope.bind(field.dtype)})"
+        fit = f"{cast} if {doubles} and vdot({x}, {x}) < 1e76 else {fit}"
+    return (
+        f"if not ({f'{x} is False or ' * or_false}{_is_ready(scope, x, cells, batch)}): {x} = {fit}"
+    )
 
 
 def _fit_batch(scope: _Scope, leaves: Mapping[str, Cells], flags: Collection[str]) -> list[str]:
     x, leader = next(iter(leaves.items()))
     general = f"count_rows({scope.bind(leader.field.path)}, {x})"
-    lines = [f"rows = len({x}) if type({x}) is ndarray and {x}.ndim else {general}"]
-    for x, part in leaves.items():
-        ready = f"{x} is False or " * (part.field.path in flags)
-        ready += _is_ready(scope, x, part.field, True)
-        lines.append(f"if not ({ready}): {x} = {scope.bind(part.field.fit)}({x}, rows)")
-    return lines
+    count = f"rows = len({x}) if type({x}) is ndarray and {x}.ndim else {general}"
+    return [count, *(_fit(scope, x, c, True, c.field.path in flags) for x, c in leaves.items())]
 
 
 def _unpack(scope: _Scope, node: Node, names: Mapping[str, str], batch: bool) -> str:
@@ -175,27 +175,25 @@ def _unpack(scope: _Scope, node: Node, names: Mapping[str, str], batch: bool) ->
     return f"[{targets}] = ({parts}) if type({x}) is {kind} else {general}"
 
 
-def _is_ready(scope: _Scope, x: str, field: Field, batch: bool) -> str:
+def _is_ready(scope: _Scope, x: str, cells: Cells, batch: bool) -> str:
     """A test that is true only where `field.fit` would accept the value and not change it."""
-    dtype = field.dtype
+    field, dtype = cells.field, cells.field.dtype
     if dtype.hasobject:
         return "False" if batch else f"{x} is None or type({x}) is str"
-    if not batch and dtype == np.float64 and field.shape in _SHORT:
-        floats = (
-            f"len({x}) == {field.shape[0]} and {scope.bind({float})}.issuperset(map(type, {x}))"
-        )
-        return f"{_is_array(scope, x, dtype, field.shape)} or type({x}) is list and {floats}"
+    # Copying into a dense array also widens a narrower dtype.
+    within = dtypes_within(dtype) if cells.is_dense else {dtype}
     if batch or field.shape:
-        return _is_array(scope, x, dtype, ("rows", *field.shape) if batch else field.shape)
+        right = f"{x}.dtype is {scope.bind(dtype)} or {x}.dtype in {scope.bind(within)}"
+        return f"{_is_array(x, field, batch)} and ({right})"
     tests = _python_tests(x, dtype, field.pinned) if field.python else []
-    return " or ".join([*tests, f"type({x}) is {scope.bind(dtype.type)}"])
+    return " or ".join([*tests, f"type({x}) in {scope.bind({each.type for each in within})}"])
 
 
-def _is_array(scope: _Scope, x: str, dtype: np.dtype[Any], sizes: tuple[Any, ...]) -> str:
-    shape = f"{x}.shape == ({', '.join(map(str, sizes))})"
+def _is_array(x: str, field: Field, batch: bool) -> str:
+    sizes = ("rows", *field.shape) if batch else field.shape
     if len(sizes) == 1:
-        shape = f"{x}.ndim == 1 and len({x}) == {sizes[0]}"
-    return f"type({x}) is ndarray and {x}.dtype is {scope.bind(dtype)} and {shape}"
+        return f"type({x}) is ndarray and {x}.ndim == 1 and len({x}) == {sizes[0]}"
+    return f"type({x}) is ndarray and {x}.shape == ({', '.join(map(str, sizes))})"
 
 
 def _python_tests(x: str, dtype: np.dtype[Any], pinned: bool) -> list[str]:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import struct
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +15,7 @@ import numpy as np
 from rlparts.nest import PIN_OBJECT, container_kind, name_of
 from rlparts.replay.columns import Column, Dense, Objects
 from rlparts.validation import (
+    REAL_DTYPES,
     Array,
     ValidationError,
     as_array,
@@ -75,7 +79,10 @@ class Field:
         return values.tolist() if self.python else list(values)
 
     def _as_array(self, value: Any, rows: int | None) -> Array:
-        name, shape = name_of(self.path), self.shape if rows is None else (rows, *self.shape)
+        shape = self.shape if rows is None else (rows, *self.shape)
+        if type(value) is list and (packed := self._pack_floats(value, shape)) is not None:
+            return packed
+        name = name_of(self.path)
         try:
             if type(value) is not np.ndarray:
                 check_unlabelled(name, value, batch=rows is not None)
@@ -85,6 +92,26 @@ class Field:
                 for row, item in enumerate(value):
                     attrs.evolve(self, path=f"{name} in row {row}")._as_array(item, None)
             raise
+
+    def _pack_floats(self, items: list[Any], shape: tuple[int, ...]) -> Array | None:
+        """A list that fits a float field, or else None. `struct` is several times quicker."""
+        code = self.dtype.char
+        if code not in "fd" or not shape or len(items) != shape[0]:
+            return None
+        for size in shape[1:]:
+            if set(map(type, items)) != {list} or set(map(len, items)) != {size}:
+                return None
+            items = list(itertools.chain.from_iterable(items))
+        if not PYTHON_NUMBERS.issuperset(map(type, items)):
+            return None
+        form = f"={len(items)}{code}"
+        try:
+            packed = struct.pack(form, *items)
+        except (OverflowError, struct.error):
+            return None
+        if self.column.dtype is None and list(struct.unpack(form, packed)) != items:
+            return None
+        return np.ndarray(shape, self.dtype, packed)
 
     def _holds_python_numbers(self, value: Any, rows: int | None) -> bool:
         if rows is None:
@@ -169,9 +196,19 @@ def count_rows(path: str, column: Any) -> int:
     return len(column) if type(column) is np.ndarray and column.ndim else len(as_rows(path, column))
 
 
+@functools.cache
+def dtypes_within(dtype: np.dtype[Any]) -> frozenset[np.dtype[Any]]:
+    """The dtypes that `dtype` holds exactly. NumPy calls int64 to float64 safe; it is not."""
+    return frozenset(
+        other
+        for other in REAL_DTYPES
+        if np.can_cast(other, dtype) and (other.kind in ("b", dtype.kind) or other.itemsize < 8)
+    )
+
+
 def _cast(array: Array, dtype: np.dtype[Any]) -> tuple[Array, Any]:
-    """Give the cast, and where it kept the value. NumPy calls int64 to float64 safe; it is not."""
-    if array.dtype.kind in ("b", dtype.kind) and np.can_cast(array.dtype, dtype):
+    """Give the cast, and where it kept the value."""
+    if array.dtype in dtypes_within(dtype):
         return array.astype(dtype, copy=False), np.True_
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)

@@ -15,7 +15,9 @@ _PATIENCE_SECONDS = 1
 
 class Locked(Protocol):
     _lock: Any
-    _contents: Contents
+
+    @property
+    def _contents(self) -> Contents: ...
 
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import NoneType
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from rlparts.nest import Node, container_kind, list_shape, name_of
@@ -118,15 +119,9 @@ class Storage:
 
     # Fitting. These may change the layout, so they belong inside `trying`.
 
-    @contextlib.contextmanager
-    def trying(self) -> Iterator[None]:
+    def trying(self) -> _Attempt:
         """Take back any change to the fields, if the input is refused after all."""
-        layout = self.layout
-        try:
-            yield
-        except ValidationError:
-            self.layout = layout
-            raise
+        return _Attempt(self, self.layout)
 
     def make_fit(self, transition: Any) -> None:
         """Create or widen the fields, so that `layout.append` takes this transition."""
@@ -248,6 +243,19 @@ class Storage:
         for cells in self.layout.cells.values():
             if cells.array.dtype.hasobject:
                 cells.array.fill(None)
+
+
+@attrs.define
+class _Attempt:
+    storage: Storage
+    layout: Layout
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, ValidationError):
+            self.storage.layout = self.layout
 
 
 def count_in(leaves: Leaves) -> int:

@@ -8,12 +8,15 @@ from rlparts.replay.memory import Extent, Memory
 from rlparts.validation import Array
 
 _LEAF_BITS, _BITS = 3, 4  # Eight leaves are one cache line. Higher levels stay in cache.
-_TOP_SIZE = 512
+_TOP_SIZE = 1024
 _TARGETS_AT_ONCE = 1024  # Keeps the products in cache, and on one thread.
 
 
 class _Level:
-    """The children of a level of parents, as one family of `2**bits` a parent."""
+    """The children of a level of parents, as one family of `2**bits` a parent.
+
+    A small draw is all call overhead. The operands that are prepared here save a tenth of it.
+    """
 
     def __init__(self, masses: Array, parents: Array, bits: int) -> None:
         size = 1 << bits

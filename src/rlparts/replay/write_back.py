@@ -28,11 +28,14 @@ def plan(storage: Storage, selection: Selection, values: Mapping[Any, Any]) -> W
     layout, ids, stored = storage.layout, selection.ids, selection.stored
     if layout.root is None:
         return WriteBack(ids, {}, [])
-    named = _named_leaves(layout.nodes, "", check_instance("values", values, Mapping))
-    leaves = {path: _one_row_an_id(layout.fields[path], value, selection) for path, value in named}
+    leaves = dict(_named_leaves(layout.nodes, "", check_instance("values", values, Mapping)))
+    if len(selection.shape) > 1:
+        leaves = {p: _one_row_an_id(layout.fields[p], v, selection) for p, v in leaves.items()}
     leaves = storage.fit(layout.root, leaves, len(ids))
     keep: Any = slice(None) if stored is None else stored
-    if np.count_nonzero((ordered := np.sort(ids))[1:] == ordered[:-1]):
+    ordered = ids.copy()
+    ordered.sort()
+    if np.count_nonzero(ordered[1:] == ordered[:-1]):
         # Of repeated ids the last wins, which NumPy's assignment does not promise.
         keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
         keep = keep if stored is None else keep[stored[keep]]
@@ -44,8 +47,6 @@ def plan(storage: Storage, selection: Selection, values: Mapping[Any, Any]) -> W
 def _one_row_an_id(field: Field, value: Any, selection: Selection) -> Any:
     """Join the two leading axes that go with `[B, T]` ids, and leave out the padding."""
     name, shape, real = name_of(field.path), selection.shape, selection.real
-    if len(shape) == 1:
-        return value
     if not field.dtype.hasobject:
         value = as_array(name, value)
     elif not isinstance(value, np.ndarray):
