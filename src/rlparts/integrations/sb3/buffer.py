@@ -216,8 +216,9 @@ class SB3ReplayBuffer(StockArrays):
         view, tensors, discounts = self._view(), self._tensors, None
         obs, action, reward, next_obs, terminated = data[:5]
         reward = self._normalize_reward(reward if view else reward[:, None], env)
-        if view:
-            reward, discounts = view.sum(reward, data.mask)
+        if view:  # Normalising may have moved the padding off 0.
+            own = reward is data.rewards
+            reward, discounts = view.sum(reward if own else reward * data.mask, data.mask)
         return (DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples)(
             tensors(self._normalize_obs(obs, env)),
             tensors(action if action.ndim < 3 else action.reshape(len(action), -1)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import attrs
@@ -41,13 +42,17 @@ class NStepParts(NStep):
         """Give `sum(gamma ** t * rewards[:, t])` over each row's k real steps, and `gamma ** k`.
 
         Args:
-            rewards: `[B, n]`, with any finite numbers at padding.
+            rewards: `[B, n]`, with zeros at padding.
             mask: `[B, n]`, true at the real steps.
 
         Returns:
             Two float32 `[B]` arrays.
         """
-        powers = self.gamma ** np.arange(self.n + 1.0)
-        returns = (rewards * mask).dot(powers[:-1])
+        powers = _powers(self.gamma, self.n)
         discounts = powers.take(np.add.reduce(mask, 1))
-        return returns.astype(np.float32), discounts.astype(np.float32)
+        return rewards.dot(powers[:-1]).astype(np.float32), discounts.astype(np.float32)
+
+
+@functools.lru_cache(16)
+def _powers(gamma: float, n: int) -> Array:
+    return gamma ** np.arange(n + 1.0)
