@@ -176,8 +176,8 @@ class SB3ReplayBuffer(StockArrays):
         arrays = self.observations, self.actions, self.rewards, self.next_observations, self.dones
         data = map_leaves(lambda _, array: np.array(array[np.zeros(size, int), 0]), arrays)
         if self._view():
-            data = NStepPartsRow(*data, np.ones((size, self.n_steps), bool))
-            data = data._replace(rewards=np.zeros(data.mask.shape, np.float32))
+            mask = np.ones((size, self.n_steps), bool)
+            data = NStepPartsRow._make([*data, mask])._replace(rewards=np.zeros(mask.shape))
         return self._convert(data, env)
 
     def sample_batch(self, batch_size: int, env: VecNormalize | None = None) -> Batch[Any]:
