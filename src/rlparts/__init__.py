@@ -10,6 +10,7 @@ from rlparts.episodes.window import Window
 from rlparts.replay.batch import Batch
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.columns import Bits, Column, Compressed, Sparse
+from rlparts.replay.mixture import Mixture
 from rlparts.replay.samplers import Prioritized, Sampler, Uniform
 from rlparts.replay.stats import Stats
 from rlparts.root import (
@@ -22,10 +23,10 @@ from rlparts.root import (
     prune_visits,
     visit_policy,
 )
-from rlparts.search import PUCT, GumbelRule, Rule, SearchTree
+from rlparts.search import PUCT, GumbelRule, Nodes, Rule, SearchTree
 from rlparts.targets import TwoHot, lambda_returns
 from rlparts.validation import ValidationError
-from rlparts.writers import Inbox
+from rlparts.writers import Inbox, Writer
 
 __all__ = [
     "PUCT",
@@ -41,8 +42,10 @@ __all__ = [
     "GumbelRule",
     "Hindsight",
     "Inbox",
+    "Mixture",
     "NStep",
     "NStepRow",
+    "Nodes",
     "Prioritized",
     "ReplayBuffer",
     "RootNoiseMixer",
@@ -60,6 +63,7 @@ __all__ = [
     "ValidationError",
     "View",
     "Window",
+    "Writer",
     "forced_playouts",
     "lambda_returns",
     "masked_softmax",

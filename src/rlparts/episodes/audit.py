@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rlparts.episodes.evidence import StepEvidence
-from rlparts.episodes.links import CONTINUES, FIRST, UNFLAGGED_RESET, Links
+from rlparts.episodes.links import CONTINUES, UNFLAGGED_RESET, Links
 from rlparts.validation import invalid
 
 _MIN_RESETS = 8  # Fewer can be chance.
@@ -47,7 +47,9 @@ class Audit:
     def _check_streams(self, links: Links, evidence: StepEvidence) -> None:
         """Do the only steps of neighbouring streams continue each other?"""
         ring, heads = links.ring, links.heads[: self.widest_batch]
-        alone = (heads >= ring.first_id) & (links.relations[heads % ring.capacity] == FIRST)
+        slots = heads % ring.capacity
+        # With no step stored before them on their stream.
+        alone = (heads >= ring.first_id) & (ring.ids_at(links.previous_on_stream[slots]) >= heads)
         is_open = links.next_places[: len(heads)] > 0
         pairs = alone[:-1] & is_open[:-1] & alone[1:] & (heads[1:] == heads[:-1] + 1)
         ids = heads[:-1][pairs][-_STREAMS_EXAMINED:]

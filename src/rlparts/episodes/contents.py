@@ -15,7 +15,7 @@ from rlparts.episodes.evidence import StepEvidence
 from rlparts.episodes.frame_store import FrameColumn, FrameField, FrameStore
 from rlparts.episodes.frames import Frames, check_shape_of_stack, each_of
 from rlparts.episodes.hindsight import Hindsight
-from rlparts.episodes.links import FIRST, NO_STEP, UNFLAGGED_RESET, Known, Links
+from rlparts.episodes.links import FIRST, NO_STEP, NOTHING_KNOWN, UNFLAGGED_RESET, Known, Links
 from rlparts.episodes.reading import Reader
 from rlparts.episodes.step import (
     ACHIEVED,
@@ -220,17 +220,22 @@ class Steps:
         try:
             yield streams
         finally:  # The source's open episodes go no further here.
-            self.linked().forget(borrowed)
+            self.linked().known = NOTHING_KNOWN
+            self.links.forget(borrowed)
 
     def merge(self, source: Steps) -> Ids:
         """Store all of the source's steps, linked as they are there."""
         theirs, ring = source.links, source.storage.ring
 
         def write(steps: Step, slots: Array) -> None:
-            self.append_batch(steps, streams[theirs.streams[slots]])
             follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
-            known = Known(np.where(follows, theirs.relations[slots], FIRST), theirs.places[slots])
-            self.links.link_as(known, self._parts().evidence)
+            relations, first_id = (
+                np.where(follows, theirs.relations[slots], FIRST),
+                self.linked().linked,
+            )
+            ids = range(first_id, first_id + len(slots))
+            self.links.known = Known(ids, relations, theirs.places[slots])
+            self.append_batch(steps, streams[theirs.streams[slots]])
 
         with self.streams_for(source) as streams:
             return merging.merge(self.storage, source.storage, write)
@@ -250,9 +255,9 @@ class Steps:
             at_once.run(at_once.prepare(assignments + (links.plan_cuts(cuts) if len(cuts) else [])))
 
     def clear(self) -> None:
-        self.linked().forget(slice(None))
-        self._reader.audit.due, self._episode_stream = 0, -1
+        links, self._reader.audit.due, self._episode_stream = self.linked(), 0, -1
         self.storage.clear()
+        links.forget(slice(None))
         for store, _, arrays in self._parts().frames:
             store.sweep(arrays)
 

@@ -39,8 +39,12 @@ class Evidence(Protocol):
 class Known(NamedTuple):
     """The relations and places of some steps, as a checkpoint or another buffer has them."""
 
+    ids: range
     relations: Array
     places: Array
+
+
+NOTHING_KNOWN = Known(range(0), np.zeros(0), np.zeros(0))
 
 
 class Links:
@@ -56,6 +60,7 @@ class Links:
             have been dropped since, which the other two never are, as they are younger.
         heads: By stream, the id of its newest step, or `NO_STEP`.
         next_places: By stream, the place that a continuing step would get, or 0 after an end.
+        known: Steps that are to be linked as they were elsewhere, without being compared.
         linked: The steps from this id on are yet to be linked.
         settled: The steps before this id have the `next_in_episode` that they will keep.
         due: A write that takes the ring's `next_id` past this must call `catch_up_in_time` first.
@@ -69,6 +74,7 @@ class Links:
         self.next_in_episode, self.next_on_stream, self.previous_on_stream = arrays[3:]
         self.nbytes = sum(array.nbytes for array in arrays)
         self.heads, self.next_places = np.zeros(0, np.int64), np.zeros(0, np.int64)
+        self.known = NOTHING_KNOWN
         self.linked = self.settled = self.due = 0
 
     def make_room(self, stream: int) -> None:
@@ -86,15 +92,20 @@ class Links:
         """Make the next step on each of these streams a first one."""
         self.heads[streams], self.next_places[streams] = NO_STEP, 0
 
-    def catch_up(self, evidence: Evidence) -> None:
-        """Link the steps that were appended since the last call."""
+    def catch_up(self, evidence: Evidence, until: int | None = None) -> None:
+        """Link the steps that were appended since the last call, or those before an id."""
         ring = self.ring
-        while (first_id := self.linked) < ring.next_id:
-            room = ring.capacity - first_id % ring.capacity
-            count = min(ring.next_id - first_id, room, max(2 * evidence.steps_at_once, _FEW))
-            if count <= _FEW:
+        while (first_id := self.linked) < (stop := ring.next_id if until is None else until):
+            count = min(stop - first_id, ring.capacity - first_id % ring.capacity)
+            if first_id in (known := self.known).ids:
+                count = min(count, known.ids.stop - first_id)
+                rows = slice(first_id - known.ids.start, first_id - known.ids.start + count)
+                part = Known(known.ids[rows], known.relations[rows], known.places[rows])
+                self._commit(first_id, count, self._plan(first_id, count, evidence, part))
+            elif count <= _FEW:
                 self._commit(first_id, 1, self._plan_one(first_id, evidence))
             else:
+                count = min(count, 2 * evidence.steps_at_once + _FEW)
                 self._commit(first_id, count, self._plan(first_id, count, evidence, None))
 
     def catch_up_in_time(self, evidence: Evidence) -> None:
@@ -104,14 +115,6 @@ class Links:
         awaiting = self.heads[(self.next_places > 0) & (self.heads >= ring.first_id)]
         self.settled = oldest = awaiting.item(awaiting.argmin()) if len(awaiting) else ring.next_id
         self.due = min(oldest + ring.capacity, ring.next_id + evidence.steps_at_once)
-
-    def link_as(self, known: Known, evidence: Evidence) -> None:
-        """Link the next steps as they were linked elsewhere, without comparing them."""
-        done = 0
-        for span in self.ring.spans(self.linked, self.linked + len(known.places)):
-            rows = slice(done, done := done + span.stop - span.start)
-            part, count = Known(known.relations[rows], known.places[rows]), rows.stop - rows.start
-            self._commit(self.linked, count, self._plan(self.linked, count, evidence, part))
 
     def skip(self, streams: Array, ended: Array) -> None:
         """Drop all steps, and count these, for which a batch has no room, by their flags alone."""

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from rlparts.episodes.links import CONTINUES, FIRST, MAX_STREAMS, NO_STEP, Evidence, Known, Links
+from rlparts.episodes.links import (
+    CONTINUES,
+    FIRST,
+    MAX_STREAMS,
+    NO_STEP,
+    NOTHING_KNOWN,
+    Evidence,
+    Known,
+    Links,
+)
 from rlparts.replay.encoding import Rows
 from rlparts.validation import MAX_COUNT, Array
 
@@ -37,8 +46,11 @@ def load(links: Links, state: Mapping[str, Any]) -> Callable[[Evidence], None]:
         _check_range("a stream's newest id", [heads], NO_STEP, ring.next_id - 1)
         links.heads, links.next_places = np.full_like(heads, NO_STEP), np.zeros_like(heads)
         links.linked = ring.first_id
-        for slots in map(ring.slots_of, ring.chunks(_STEPS_AT_ONCE)):
-            links.link_as(Known(links.relations[slots], links.places[slots]), evidence)
+        for ids in ring.chunks(_STEPS_AT_ONCE):
+            slots = ring.slots_of(ids)
+            links.known = Known(ids, links.relations[slots], links.places[slots])
+            links.catch_up(evidence, ids.stop)
+        links.known = NOTHING_KNOWN
         stored = heads >= ring.first_id
         if len(next_places) != len(heads) or (heads != links.heads)[stored].any():
             raise ValueError("the streams' newest steps are not those that it names")

@@ -58,8 +58,10 @@ class _Call:
 
     def __init__(self, function: Any, *arguments: Any, written: Any = None) -> None:
         self._function, self._arguments, self._written = function, arguments, written
+        self.is_pickled = False
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.is_pickled = True
         if type(self._written) is bytearray:
             self._written.clear()
         return self._function, self._arguments
@@ -74,20 +76,28 @@ class _Departure:
 
     def _items(self) -> Iterator[_Call]:
         with self._buffer._lock:
-            fields, contents, attributes = self._buffer._snapshot()
-            sources: list[Rows] = []
-            outline = _map_rows(contents, lambda rows: _numbered(rows, sources))
-            yield _Call(Arrival.start, self, checkpoint.VERSION, fields, outline, attributes)
-            last = None
-            for number, rows in enumerate(sources):
-                for piece in rows.pieces():
-                    data = piece.copy() if piece.dtype.hasobject else bytearray(_bytes_of(piece))
-                    yield _Call(deliver, self, number, len(piece), data, written=last)
-                    last = data
-            yield from (
-                _Call(tuple),
-                _Call(tuple),
-            )  # A pickler looks ahead; keep the lock meanwhile.
+            calls = self._calls()
+            yield (first := next(calls))
+            yield next(calls)
+            # The pickler in C looks one item ahead. The one in Python takes a thousand at a time,
+            # and would leave the lock held if it then failed, so it gets a copy of everything.
+            if first.is_pickled:
+                yield from calls
+            rest = list(calls)
+        yield from rest
+
+    def _calls(self) -> Iterator[_Call]:
+        fields, contents, attributes = self._buffer._snapshot()
+        sources: list[Rows] = []
+        outline = _map_rows(contents, lambda rows: _numbered(rows, sources))
+        yield _Call(Arrival.start, self, checkpoint.VERSION, fields, outline, attributes)
+        last = None
+        for number, rows in enumerate(sources):
+            for piece in rows.pieces():
+                data = piece.copy() if piece.dtype.hasobject else bytearray(_bytes_of(piece))
+                yield _Call(deliver, self, number, len(piece), data, written=last)
+                last = data
+        yield _Call(tuple, written=last)
 
 
 class Arrival:
