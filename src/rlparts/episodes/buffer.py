@@ -73,7 +73,6 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     _first_view: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
 
     _SHAPING = (*ReplayBuffer._SHAPING, "frames", "hindsight", "trust_flags")
-    _SMALL_STATE = (*ReplayBuffer._SMALL_STATE, "view")
 
     def _assemble(self) -> None:
         super()._assemble()
@@ -279,9 +278,13 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         views = {"first": self._first_view, "last": saved_views.describe_view(self.view)}
         return super()._small_state() | {"view": views}
 
-    def _take_small_state(self, state: Mapping[str, Any]) -> None:
+    def _checked_small_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         first, last = state["view"]["first"], state["view"]["last"]
-        self.view, self._first_view = saved_views.restored_view(self.view, first, last), first
+        views = saved_views.restored_view(self.view, first, last), first
+        return super()._checked_small_state(state) | {"views": views}
+
+    def _take_small_state(self, state: Mapping[str, Any]) -> None:
+        self.view, self._first_view = state["views"]
         super()._take_small_state(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -171,16 +171,16 @@ class Steps:
 
     def write(self, leaves: Leaves, streams: Array) -> Ids:
         """Store a checked batch, and give its ids. Of more steps than fit, the last stay."""
-        storage, derived = self.storage, self._parts()
+        storage, parts = self.storage, self._parts()
         ids, excess = storage.next_ids(leaves)
         if not len(ids):
             return ids
         if storage.ring.next_id + len(ids) > self.links.due:
-            self.links.catch_up_in_time(derived.evidence)
-        kept = {path: values[excess:] for path, values in leaves.items()}
-        stacks = {path: kept.pop(path) for shared in derived.frames for path in shared.paths}
-        encoded = storage.encode(kept)
-        for store, paths, arrays in derived.frames:
+            self.links.catch_up_in_time(parts.evidence)
+        others = dict(leaves)
+        stacks = {path: others.pop(path)[excess:] for each in parts.frames for path in each.paths}
+        encoded = storage.encode(others, excess)
+        for store, paths, arrays in parts.frames:
             store.before_write(len(ids), arrays)
             references = store.add_steps(stacks[paths[0]], stacks[paths[1]], streams[excess:])
             encoded.update(zip(paths, references, strict=True))
@@ -211,7 +211,9 @@ class Steps:
     @contextlib.contextmanager
     def streams_for(self, source: Steps) -> Iterator[Array]:
         """Borrow an unused stream for each of the source's. Gives them by the source's numbers."""
-        used = np.unique(np.concatenate(source.storage.ring.stored(source.linked().streams)))
+        used = np.bincount(
+            np.concatenate(source.storage.ring.stored(source.linked().streams))
+        ).nonzero()[0]
         free = self.linked().unused_streams(len(used) + 1)
         streams = np.zeros(len(source.links.heads), np.int64)
         streams[used] = borrowed = free[free != self._episode_stream][: len(used)]

@@ -26,7 +26,11 @@ def same_rows(a: Array, b: Array) -> Array:
         if narrow.itemsize < max(a.itemsize, b.itemsize):
             a, b = a[differ := ~same], b[differ]
             with np.errstate(all="ignore"):
-                same[differ] = _same_bits(a, b.astype(narrow)) | _same_bits(a.astype(narrow), b)
+                rounded_a, rounded_b = (
+                    a.astype(narrow).astype(b.dtype),
+                    b.astype(narrow).astype(a.dtype),
+                )
+            same[differ] = _same_bits(a, rounded_b) | _same_bits(rounded_a, b)
     return same
 
 

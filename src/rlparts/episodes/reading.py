@@ -20,7 +20,7 @@ from rlparts.episodes.window import Trail, Window
 from rlparts.replay.batch import Ids
 from rlparts.replay.layout import Layout
 from rlparts.replay.priorities import Priorities
-from rlparts.validation import Array
+from rlparts.validation import Array, invalid
 
 _PLAIN_VIEW = View()  # Gives the drawn step itself.
 
@@ -96,7 +96,9 @@ class Reader:
             trail = self._with_every_end_flagged(layout, trail)
         window = Window(layout, links.ring, trail)
         shown_ids = window.ids if view.step_ids else ids  # First, as a view may change the mask.
-        return view.read(window), shown_ids
+        if (data := view.read(window)) is None:
+            raise invalid("view.read", "a method that returns the batch", "one that gave None")
+        return data, shown_ids
 
     def _follow(self, view: View, evidence: StepEvidence, ids: Ids) -> Array:
         """Give the `[B, T]` slots of the windows."""

@@ -73,7 +73,7 @@ def upgraded(state: Mapping[str, Any], next_id: int, count: int) -> dict[str, An
     """
     gaps = state["gaps"].whole(np.int64, count)
     heads = state["heads"].whole(np.int64, 2 * MAX_STREAMS + 1) - (next_id - count)
-    steps = np.arange(count)
+    steps = np.arange(len(gaps))
     if len(gaps) != count or ((gaps < 0) | (gaps >= count - steps)).any() or (heads >= count).any():
         raise ValueError("a link leads to no stored step")
     successors = (steps + gaps)[gaps > 0]

@@ -96,6 +96,8 @@ class View:
 def check_view(view: View) -> View:
     """Accept a view whose attributes make sense."""
     check_instance("view", view, View)
+    for name in ("pad", "across_episodes", "step_ids"):
+        check_flag(f"view.{name}", getattr(view, name))
     if isinstance(view, NStep) and (view.before or view.across_episodes):
         raise invalid("view", "an NStep within one episode", "`before` or `across_episodes`")
     if view.length is None:

@@ -52,7 +52,9 @@ class Window:
         if before:
             np.not_equal(by_time[:before], by_time[1 : before + 1], mask[:before])
         self.mask: Array = mask.T
-        self._padding = None if np.count_nonzero(mask) == mask.size else ~self.mask
+        self._padding = None  # Its places in the flattened `[B, T]`, if there is any.
+        if np.count_nonzero(mask) < mask.size:
+            (self._padding,) = (~self.mask).ravel().nonzero()
 
     @property
     def lengths(self) -> Array:
@@ -108,7 +110,8 @@ class Window:
             return self.first(node.path)
         values = self._leaf(node.path, self._slots, _ALL)
         if self._padding is not None:
-            values[self._padding] = None if values.dtype.hasobject else 0
+            rows = values.reshape(self._slots.size, *values.shape[2:])
+            rows[self._padding] = None if values.dtype.hasobject else 0
         return values
 
     def _relabelled(self, path: str, slots: Array, time: int) -> Any:

@@ -80,7 +80,7 @@ class Cells:
             raise invalid(name_of(field.path), "rows that its column decodes", got) from error
         if values.shape != (slots.size, *field.shape):
             raise _bad_result(field, "decode", f"shape {(slots.size, *field.shape)}", values)
-        return values.astype(field.dtype, copy=not values.flags.writeable).reshape(shape)
+        return values.astype(field.dtype, "C", copy=not values.flags.writeable).reshape(shape)
 
     def stored(self, slots: Array) -> Any:
         """Copy `[B]` slots out as their column encoded them."""

@@ -29,7 +29,8 @@ class Contents(Protocol):
     @property
     def reads_rows_as_stored(self) -> bool: ...
     @property
-    def reads_can_fail(self) -> bool: ...
+    def reads_can_fail(self) -> bool:
+        """Whether a user's view or function runs on what is read."""
 
     def drawable(self, audit: bool = True) -> Ids | None:
         """The ids that can be drawn, ascending, or None if all can. With `audit` it may refuse."""
@@ -94,7 +95,7 @@ class Transitions:
         storage, ring = self.storage, self.storage.ring
         ids, excess = storage.next_ids(leaves)
         if len(ids):
-            encoded = storage.encode({path: values[excess:] for path, values in leaves.items()})
+            encoded = storage.encode(leaves, excess)
             if excess:
                 vars(ring).update(first_id=ids.item(excess), next_id=ids.item(excess))
             storage.write(encoded)

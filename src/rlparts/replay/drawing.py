@@ -24,11 +24,12 @@ def draw(
     as_list: bool,
 ) -> Batch[Any]:
     """Draw `size` rows. With `as_list`, `Batch.data` is a list of them, by ascending id."""
-    ring, drawable = contents.storage.ring, contents.drawable()
+    storage, drawable = contents.storage, contents.drawable()
+    ring = storage.ring
     count = ring.next_id - ring.first_id if drawable is None else len(drawable)
     built_in = type(sampler).draw in BUILT_IN_DRAWS
     # An error must leave `rng` as it was. Only users' code can fail after numbers were drawn.
-    can_fail = not built_in or on_sample is not None or contents.reads_can_fail
+    can_fail = not built_in or on_sample or contents.reads_can_fail or storage.layout.decodes
     before = rng.bit_generator.state if can_fail else None
     try:
         if not count:

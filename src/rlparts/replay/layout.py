@@ -30,6 +30,7 @@ class Layout:
         unpack, fit_batch, append, append_batch: The generated `fast_path.Writers`.
         read: From slots to a batch. `readers` has the same for each path.
         build: From one value a field to a transition.
+        decodes: Whether a column has to decode numbers, which a user's may fail to do.
         prepare: To be called before each write.
         pool: What the fields of varying size share, if there are any.
     """
@@ -47,6 +48,7 @@ class Layout:
         self.fields = {path: part.field for path, part in cells.items()}
         self.nodes = {node.path: node for node in root.walk()} if root else {}
         self.pool = next((part.pool for part in cells.values() if part.pool), None)
+        self.decodes = any(not (c.is_dense or c.field.dtype.hasobject) for c in cells.values())
         self.prepare = _preparation(cells, self.pool, ring, memory)
         writers = Writers(misfit, misfit, misfit, misfit)
         if root:

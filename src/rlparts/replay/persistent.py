@@ -12,7 +12,7 @@ import numpy as np
 from rlparts import randomness
 from rlparts.replay import checkpoint, forking, pickling
 from rlparts.replay.contents import Contents, Finish
-from rlparts.replay.samplers import Sampler
+from rlparts.replay.samplers import Prioritized, Sampler, Uniform
 from rlparts.replay.spec import Spec, describe_entry
 from rlparts.subclassing import Subclassable
 from rlparts.validation import check_flag, invalid
@@ -26,7 +26,6 @@ class Persistent(Subclassable):
 
     # The fields that `_new_contents` reads.
     _SHAPING: ClassVar[tuple[str, ...]] = ("capacity", "sampler", "spec", "scratch_dir")
-    _SMALL_STATE: ClassVar[tuple[str, ...]] = ("sampler", "subclass")
     if TYPE_CHECKING:
         capacity: int
         rng: np.random.Generator
@@ -70,7 +69,7 @@ class Persistent(Subclassable):
                 contents, rng = self._new_contents(), randomness.from_state(state["rng"])
                 rows = state["storage"]
                 contents.load(contents.upgraded(rows) if state["version"] == 1 else rows)()
-                small_state = {name: state[name] for name in self._SMALL_STATE}
+                small_state = self._checked_small_state(state)
             before = [(part, Subclassable.__getstate__(part)) for part in (self, self.sampler)]
             try:
                 self._contents = contents
@@ -108,6 +107,12 @@ class Persistent(Subclassable):
 
     def _small_state(self) -> dict[str, Any]:
         return {"sampler": self.sampler.checkpoint_state(), "subclass": self.checkpoint_state()}
+
+    def _checked_small_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Pick out what `_small_state` gave. An error in here is the file's fault."""
+        if type(self.sampler) in (Uniform, Prioritized):
+            copy.copy(self.sampler).restore_state(state["sampler"])
+        return {name: state[name] for name in ("sampler", "subclass")}
 
     def _take_small_state(self, state: Mapping[str, Any]) -> None:
         self.sampler.restore_state(state["sampler"])

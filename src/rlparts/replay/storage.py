@@ -12,7 +12,7 @@ import numpy as np
 
 from rlparts.nest import Node, container_kind, list_shape, name_of
 from rlparts.replay import fast_path
-from rlparts.replay.cells import IN_POOL, Cells, extent_of_row
+from rlparts.replay.cells import IN_POOL, Cells, encode_batch, extent_of_row
 from rlparts.replay.columns import Objects
 from rlparts.replay.columns.objects import copy_of
 from rlparts.replay.columns.pool import Pool
@@ -212,10 +212,13 @@ class Storage:
             self.make_fit(transition)
             return self.layout.append(transition, None)
 
-    def encode(self, leaves: Leaves) -> Leaves:
-        """Turn checked leaves into what the cells hold."""
+    def encode(self, leaves: Leaves, excess: int = 0) -> Leaves:
+        """Turn checked leaves into what the cells hold. `excess` first rows are only checked."""
+        cells = self.layout.cells
+        for path, values in leaves.items() if excess else ():
+            encode_batch(cells[path].field, values[:excess])
         self.layout.prepare()
-        return {path: self.layout.cells[path].encode(values) for path, values in leaves.items()}
+        return {path: cells[path].encode(values[excess:]) for path, values in leaves.items()}
 
     def write(self, encoded: Leaves, tags: Array | None = None) -> None:
         """Store at most `capacity` encoded rows as the next ones."""

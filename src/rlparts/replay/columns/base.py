@@ -55,7 +55,12 @@ class Column:
 
     def encode_one(self, value: Array) -> Any:
         """Encode one value, with no batch axis. Override this only to make `append` quicker."""
-        return self.encode(value[None])[0]
+        rows = self.encode(value[None])
+        if not (isinstance(rows, list) or getattr(rows, "ndim", 0)) or len(rows) != 1:
+            raise ValueError(
+                f"expected one row from {type(self).__name__}.encode, got {describe(rows)}"
+            )
+        return rows[0]
 
     def settings(self) -> dict[str, Any]:
         """Give the plain data that must be equal for a checkpoint to be restored.
