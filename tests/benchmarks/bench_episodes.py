@@ -8,8 +8,8 @@ import numpy as np
 from rlparts import EpisodeBuffer, Frames, Hindsight, NStep, Sequences, Step
 from tests.benchmarks import peers
 from tests.benchmarks.bench_replay import bare_take, columns_of
-from tests.benchmarks.data import ROWS, atari_steps, columns, fill_episodes, transition
-from tests.benchmarks.harness import benchmark, compare, load
+from tests.benchmarks.data import ROWS, atari_steps, fill_episodes, transition
+from tests.benchmarks.harness import benchmark, compare, load, per_call
 
 ATARI_ROWS, ATARI = 50_000, (4, 84, 84)
 THREE_STEPS = NStep(3, gamma=0.99)
@@ -41,17 +41,52 @@ def n_step():
         for size in (32, 256):
             ours, floor = partial(buffer.sample_batch, size), bare_take(columns_of(buffer), size)
             name = f"3-step `sample_batch({size})`, {width} floats"
-            yield compare(name, ours, samplers(others, size), floor=floor, goal="2×")
+            yield compare(name, ours, samplers(others, size), floor=floor)
         append = partial(buffer.append, step_of(transition(shape)))
         adds = load({"cpprb": cpprb_add}, shape, 20_000, Nstep=CPPRB_N_STEP)
-        yield compare(f"n-step `append`, {width} floats", append, adds, goal="5×")
+        yield compare(f"n-step `append`, {width} floats", append, adds)
         adds = {name: peers.sb3_add(other) for name, other in others.items()}
         yield compare(f"n-step `append`, {width} floats, beside SB3", append, adds)
-        if width == 4:
-            batch = partial(buffer.append_batch, step_of(columns(64, shape)))
-            eight = {"8 appends": lambda append=append: [append() for _ in range(8)]}
-            yield compare("`append_batch` of 64 streams, 4 floats", batch, eight, goal="1×")
         del buffer, others, ours, floor, append, adds
+
+
+def vector_steps(envs, shape, length=25):
+    """The steps of envs that reset now and then, each at a time of its own."""
+    rng, steps = np.random.default_rng(0), []
+    observations = rng.random((40 * length, envs, *shape), np.float32)
+    for time, obs in enumerate(observations):
+        done = rng.random(envs) < 1 / length
+        next_obs = observations[(time + 1) % len(observations)] + done[:, None]
+        rewards, actions = np.ones(envs, np.float32), np.ones(envs, np.int64)
+        steps.append(Step(obs, actions, rewards, next_obs, done, np.zeros(envs, bool)))
+    return steps
+
+
+@benchmark
+def vector_envs():
+    """Linking is deferred, so each call here is of many steps, and ends with all of them linked."""
+    for envs in (4, 8, 24, 64):
+        steps, infos = vector_steps(envs, (17,)), [{}] * envs
+        buffer = fill_episodes(EpisodeBuffer(ROWS, view=THREE_STEPS), (17,), envs)
+        others = load({"SB3": peers.sb3_buffer}, (17,), ROWS, envs, "NStepReplayBuffer")
+
+        def ours(draw, buffer=buffer, steps=steps):
+            for step in steps[: 100 if draw else None]:
+                buffer.append_batch(step)
+                if draw:
+                    buffer.sample_batch(256)
+            buffer.end_episode(envs)  # noqa: B023  A stream that is not in use: it only links.
+
+        def theirs(draw, other, steps=steps, infos=infos):
+            for step in steps[: 100 if draw else None]:
+                other.add(step.obs, step.next_obs, step.action, step.reward, step.terminated, infos)
+                if draw:
+                    other.sample(256)
+
+        for draw, name in enumerate(("", " + 3-step `sample_batch(256)`")):
+            calls = {peer: partial(theirs, draw, other) for peer, other in others.items()}
+            row = compare(f"a step of {envs} envs, linked{name}", partial(ours, draw), calls)
+            yield per_call(row, 100 if draw else len(steps))
 
 
 def atari_buffer(steps, count, capacity=ATARI_ROWS, streams=8, **frames):
@@ -65,11 +100,12 @@ def atari_buffer(steps, count, capacity=ATARI_ROWS, streams=8, **frames):
 
 def bare_frames(buffer, size):
     """Take the same frames, with their references looked up beforehand."""
-    storage, draws = buffer._storage, []
+    ((store, _, arrays),), draws = buffer._contents._parts().frames, []
+    successor = buffer._contents.linked().next_in_episode
     for _ in range(8192 // size):
-        slots = storage.links.follow(storage.ring.slots(buffer.sample_batch(size).ids), 3)
-        draws.append([c[s] for c, s in zip(storage._store.columns, slots[[0, -1]], strict=True)])
-    turns, frames = itertools.cycle(draws), storage._store.pool._pages
+        slots = buffer.sample_batch(size).ids % buffer.capacity
+        draws.append([arrays[0][slots], arrays[1][successor[successor[slots]]]])
+    turns, frames = itertools.cycle(draws), store.pages.pool.units()
     return lambda: [frames.take(references, 0) for references in next(turns)]
 
 
@@ -80,12 +116,12 @@ def atari():
     for size in (32, 256):
         ours, floor = partial(buffer.sample_batch, size), bare_frames(buffer, size)
         name = f"3-step `sample_batch({size})`, Atari stacks"
-        yield compare(name, ours, samplers(others, size), floor=floor, goal="2×; 1.25× floor")
+        yield compare(name, ours, samplers(others, size), floor=floor)
     # As from an env, each stack is in cache when it is appended.
     steps, name = atari_steps(length=200), "`append` with `Frames`, Atari stacks"
     theirs = {"next_of": "obs", "stack_compress": "obs"}
     cpprb = load({"cpprb": cpprb_add}, (84, 84, 4), 20_000, np.uint8, **theirs)
-    yield compare(name, lambda: buffer.append(next(steps)), cpprb, goal="5×")
+    yield compare(name, lambda: buffer.append(next(steps)), cpprb)
     action, zero = np.ones(1, int), np.zeros(1, np.float32)
 
     def add(other):
@@ -93,38 +129,7 @@ def atari():
         other.add(step.obs, step.next_obs, action, zero, zero, [{}])
 
     adds = {name: partial(add, other) for name, other in others.items()}
-    yield compare(f"{name}, beside SB3", lambda: buffer.append(next(steps)), adds, goal="1×")
-
-
-def torchrl_slices(shape):
-    import torch
-    from torchrl.data import LazyTensorStorage, ReplayBuffer, SliceSampler
-
-    sampler = SliceSampler(slice_len=64, traj_key="episode", cache_values=True)
-    buffer = ReplayBuffer(storage=LazyTensorStorage(ROWS), sampler=sampler)
-    buffer.extend(
-        peers.tensordict_of(columns(ROWS, shape) | {"episode": torch.arange(ROWS) // 200})
-    )
-    return partial(buffer.sample, 32 * 64)
-
-
-def flashbax_trajectories(shape):
-    from flashbax import make_trajectory_buffer
-
-    buffer = make_trajectory_buffer(1, 32, 64, 1, 64, max_length_time_axis=ROWS)
-    return peers.Jitted(buffer, shape).sampler(buffer)
-
-
-@benchmark
-def sequences():
-    others = load({"TorchRL": torchrl_slices, "Flashbax": flashbax_trajectories}, (17,))
-    for streams in (1, 8):
-        buffer = fill_episodes(EpisodeBuffer(ROWS, view=Sequences(64)), (17,), streams)
-        name, floor = (
-            f"`Sequences(64)`, batch of 32, {streams=}",
-            bare_take(columns_of(buffer), 32, 64, streams),
-        )
-        yield compare(name, partial(buffer.sample_batch, 32), others, floor=floor, goal="2×")
+    yield compare(f"{name}, beside SB3", lambda: buffer.append(next(steps)), adds)
 
 
 def goal_reward(achieved, desired, info=None):
@@ -172,7 +177,20 @@ def hindsight():
     for rows in (10_000, ROWS):
         ours, others = hindsight_buffer(rows, 50), load({"SB3": sb3_hindsight}, rows, 50)
         name = f"hindsight `sample_batch(256)`, {rows:,} rows"
-        yield compare(name, partial(ours.sample_batch, 256), samplers(others, 256), goal="2×")
+        yield compare(name, partial(ours.sample_batch, 256), samplers(others, 256))
+
+
+@benchmark
+def splitting():
+    buffer = hindsight_buffer(300_000, 50)
+    cuts, flags = itertools.count(7, 13), {"truncated": [True]}
+
+    def split_and_draw():
+        buffer.update([next(cuts) % 300_000], flags)
+        buffer.sample_batch(256)
+
+    name = "hindsight: an `update` that splits an episode + a draw (floor: the draw)"
+    yield compare(name, split_and_draw, floor=partial(buffer.sample_batch, 256))
 
 
 @benchmark

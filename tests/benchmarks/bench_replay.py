@@ -18,10 +18,10 @@ def filled(shape, capacity=ROWS, **options):
 
 
 def bare_take(arrays, size, length=None, stride=1):
-    """Gather fresh, sorted rows that were drawn beforehand. `length` makes each a run of rows."""
+    """Gather fresh rows that were drawn beforehand. `length` makes each a run of rows."""
     count = max(8, 2**20 // size // (length or 1))
-    starts = np.sort(
-        np.random.default_rng(0).integers(0, len(arrays[0]) - (length or 0) * stride, (count, size))
+    starts = np.random.default_rng(0).integers(
+        0, len(arrays[0]) - (length or 0) * stride, (count, size)
     )
     draws = itertools.cycle(
         list(starts[..., None] + np.arange(length) * stride if length else starts)
@@ -49,7 +49,7 @@ def bare_write(arrays, values, rows=None):
 
 
 def columns_of(buffer):
-    return [field.column for field in buffer._storage.fields.values()]
+    return [cells.array for cells in buffer._contents.storage.layout.cells.values()]
 
 
 def uniform_rows(shape, capacity, sizes):
@@ -76,7 +76,7 @@ def uniform_large():
 
 @benchmark
 def integer_seed():
-    for rows, goal in ((1000, "2×"), (ROWS, "1×")):
+    for rows in (1000, ROWS):
         buffer, as_list = filled((4,), rows), [transition((4,))] * rows
 
         def formula(as_list=as_list):
@@ -84,7 +84,7 @@ def integer_seed():
             return [as_list[index] for index in sorted(indices)]
 
         ours = partial(buffer.sample, 32, seed=7)
-        yield compare(f"`sample(32, seed=7)`, {rows:,} rows", ours, {"formula": formula}, goal=goal)
+        yield compare(f"`sample(32, seed=7)`, {rows:,} rows", ours, {"formula": formula})
 
 
 def prioritized_rows(shape, capacity, sizes):
@@ -96,10 +96,10 @@ def prioritized_rows(shape, capacity, sizes):
         buffer.update_priorities(buffer.sample_batch(size).ids, errors)
 
     ours = peers.prioritized_calls(partial(buffer.append, transition(shape)), cycle, sizes)
-    goals = {"prioritized `append`": "5×"} | {peers.cycle_name(32, k): "1.5×" for k in (0, 1)}
-    return against_each(peers.PRIORITIZED, ours, shape, capacity, sizes, goals=goals)
+    return against_each(peers.PRIORITIZED, ours, shape, capacity, sizes)
 
 
 @benchmark
 def prioritized():
     yield from named(prioritized_rows((4,), ROWS, (32, 256, 1024)), "4 floats")
+    yield from named(prioritized_rows((4,), 100_000, (32,)), "100,000 rows")

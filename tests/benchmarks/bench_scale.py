@@ -45,6 +45,18 @@ def noise_buffer(rows, **frames):
     return atari_buffer(atari_steps, rows * 3 // 2, rows, **frames)
 
 
+def cpprb_stacks(rows):
+    """With its own ways of storing each frame once. They want the stack on the last axis."""
+    options = {"next_of": "obs", "stack_compress": "obs"}
+    buffer = peers.cpprb_buffer((84, 84, 4), rows, dtype=np.uint8, **options)
+    for step in itertools.islice(atari_steps(), rows * 3 // 2):
+        obs, next_obs = (stack.transpose(1, 2, 0) for stack in (step.obs, step.next_obs))
+        buffer.add(obs=obs, next_obs=next_obs, act=1, rew=1.0, done=step.terminated)
+        if step.terminated:
+            buffer.on_episode_end()
+    return buffer
+
+
 @benchmark
 def memory():
     def measure(make, rows):
@@ -52,12 +64,14 @@ def memory():
 
     for width in (4, 17, 376):
         used, payload = measure(partial(filled, (width,)), ROWS), 8 * width + 17
-        yield Row(f"memory a row, {width} floats", used, {}, payload, "1.02× floor", "B")
+        yield Row(f"memory a row, {width} floats", used, {}, payload, "B")
     sb3 = partial(peers.sb3_buffer, ATARI, dtype=np.uint8)
-    others, shared = load({"SB3": measure}, sb3, ATARI_ROWS), measure(noise_buffer, ATARI_ROWS)
-    yield Row("memory a step, Atari stacks with `Frames`", shared, others, 84 * 84, "7,400 B", "B")
+    others = load({"SB3": measure}, sb3, ATARI_ROWS)
+    others |= load({"cpprb (stack_compress)": measure}, cpprb_stacks, ATARI_ROWS)
+    shared = measure(noise_buffer, ATARI_ROWS)
+    yield Row("memory a step, Atari stacks with `Frames`", shared, others, 84 * 84, "B")
     packed = measure(partial(noise_buffer, compress=True), ATARI_ROWS)
-    yield Row("memory a step, compressed noise", packed, {}, shared, "1.05× floor", "B")
+    yield Row("memory a step, compressed noise", packed, {}, shared, "B")
 
 
 def compressed_game(game, rows=ATARI_ROWS):
@@ -86,22 +100,19 @@ def compressed_game(game, rows=ATARI_ROWS):
     for id_, step in enumerate(buffer, stored - rows):
         assert checksums[id_].tolist() == [zlib.crc32(step.obs), zlib.crc32(step.next_obs)]
     name, floor = f"compressed `sample_batch(32)`, {game}", bare_decompression(buffer)
-    return used, compare(name, partial(buffer.sample_batch, 32), floor=floor, goal="2× floor")
+    return used, compare(name, partial(buffer.sample_batch, 32), floor=floor)
 
 
 def bare_decompression(buffer):
     """Unpack the distinct frames of a batch, with everything else prepared."""
-    store, draws = buffer._storage._store, []
-    pool, data = store.pool, store.pool._bytes
+    ((store, _, arrays),), draws = buffer._contents._parts().frames, []
+    pages, pool = store.pages, store.pages.pool
     for _ in range(100):
-        slots = buffer._storage.ring.slots(buffer.sample_batch(32).ids)
-        references = np.unique([column[slots] for column in store.columns]).tolist()
-        places = [divmod(reference, 1 << pool._size_bits) for reference in references]
+        slots = buffer.sample_batch(32).ids % buffer.capacity
+        references = np.unique([array[slots] for array in arrays]).tolist()
+        places = [divmod(reference, 1 << pages._size_bits) for reference in references]
         draws.append(
-            [
-                (pool._unpackers[start // pool._page_bytes], bytes(data[start : start + size]))
-                for start, size in places
-            ]
+            [(pages._unpackers[at // pool.unit], pool.block.bytes[at : at + n]) for at, n in places]
         )
     turns = itertools.cycle(draws)
     return lambda: [unpack(frame) for unpack, frame in next(turns)]
@@ -111,7 +122,7 @@ def bare_decompression(buffer):
 def compression():
     for game in ("Pong", "Breakout", "Seaquest", "MsPacman"):
         used, row = in_a_fresh_process(compressed_game, game)
-        yield Row(f"memory a step, compressed {game}", used, {}, None, "1,000 B", "B")
+        yield Row(f"memory a step, compressed {game}", used, {}, None, "B")
         yield row
 
 
@@ -126,7 +137,6 @@ def on_disk():
                 anonymous_bytes() / 1e6,
                 {},
                 None,
-                "500 MB",
                 "MB",
             )
         ]
@@ -135,7 +145,7 @@ def on_disk():
         for size in (32, 256):
             ours, floor = (partial(b.sample_batch, size) for b in (buffer, in_ram))
             name = f"`sample_batch({size})` from `scratch_dir` (floor: from RAM)"
-            rows.append(compare(name, ours, floor=floor, goal="1.3× floor"))
+            rows.append(compare(name, ours, floor=floor))
     return rows
 
 
@@ -169,13 +179,13 @@ def checkpoints():
                 numpy_load,
             ),
         ):
-            row = compare(name, call, floor=floor, goal="1.5× floor", rounds=3)
+            row = compare(name, call, floor=floor, rounds=3)
             yield row._replace(ours=row.ours / 1e3, floor=row.floor / 1e3, unit="ms")
         tracemalloc.start()
         buffer.save(ours)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    yield Row("extra memory for that `save`", peak / 1e6, {}, None, "100 MB", "MB")
+    yield Row("extra memory for that `save`", peak / 1e6, {}, None, "MB")
 
 
 @benchmark
@@ -190,6 +200,5 @@ def import_time():
         statistics.median(times) * 1e3,
         {},
         None,
-        "50 ms",
         "ms",
     )

@@ -23,19 +23,13 @@ from tests.benchmarks.harness import benchmark, compare, load, named
 SHAPE, ROWS = (11,), 100_000
 
 
-def without_goals(rows):
-    return (row._replace(goal="") for row in rows)
-
-
 @benchmark
 def capacities():
     for capacity, sizes in ((100, (1, 100)), (10_000_000, (1, 100_000))):
-        yield from without_goals(
-            named(uniform_rows((3,), capacity, sizes), f"capacity {capacity:,}")
-        )
+        yield from named(uniform_rows((3,), capacity, sizes), f"capacity {capacity:,}")
     for capacity in (100, 10_000_000):
         rows = named(prioritized_rows((3,), capacity, (1, 64)), f"capacity {capacity:,}")
-        yield from (row for row in without_goals(rows) if "append" not in row.workload)
+        yield from (row for row in rows if "append" not in row.workload)
 
 
 @benchmark
@@ -101,6 +95,16 @@ def appends(name, one, buffer=None, as_given=None):
     return compare(f"`append`, {name}", partial(buffer.append, one), calls)
 
 
+def wide_lists(shape=(376,)):
+    others = load({"cpprb": peers.cpprb_buffer}, shape, ROWS)
+    for call, fields in (("append", transition(shape)), ("append_batch", columns(64, shape))):
+        fields |= {name: (fields[name] / 3).tolist() for name in ("obs", "next_obs")}
+        buffer = ReplayBuffer(ROWS, spec={"obs": np.float32, "next_obs": np.float32})
+        adds = {name: partial(other.add, **fields) for name, other in others.items()}
+        name = f"`{call}`, lists of 376 into pinned float32"
+        yield compare(name, partial(getattr(buffer, call), fields), adds)
+
+
 @benchmark
 def inputs():
     import torch
@@ -115,6 +119,9 @@ def inputs():
     yield appends("torch tensors", observed(torch.tensor))
     pinned = ReplayBuffer(ROWS, spec={"obs": np.float32, "next_obs": np.float32})
     yield appends("float64 into pinned float32", observed(np.float64), pinned)
+    pinned = ReplayBuffer(ROWS, spec={"obs": np.float32, "next_obs": np.float32})
+    yield appends("Python lists into pinned float32", observed(np.ndarray.tolist), pinned)
+    yield from wide_lists()
     yield appends("with text", one | {"mission": "go to the red door"}, as_given=one)
     yield appends("through a subclass", one, Counting(ROWS))
 

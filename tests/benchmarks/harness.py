@@ -21,7 +21,6 @@ class Row(NamedTuple):
     ours: float
     peers: dict
     floor: float | None = None
-    goal: str = ""
     unit: str = "µs"
 
 
@@ -50,7 +49,7 @@ def seconds_per_call(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def compare(workload, ours, peers=None, *, floor=None, goal="", rounds=ROUNDS):
+def compare(workload, ours, peers=None, *, floor=None, rounds=ROUNDS):
     """Time `ours`, each of `{name: call}` and the floor in alternating rounds. Gives medians."""
     calls = {"ours": ours, **(peers or {}), **({"floor": floor} if floor else {})}
     repeats = {}
@@ -68,7 +67,7 @@ def compare(workload, ours, peers=None, *, floor=None, goal="", rounds=ROUNDS):
     gc.enable()
     medians = {name: statistics.median(values) for name, values in times.items()}
     ours_time, floor_time = medians.pop("ours"), medians.pop("floor", None)
-    return Row(workload, ours_time, medians, floor_time, goal)
+    return Row(workload, ours_time, medians, floor_time)
 
 
 def figure(value):
@@ -76,8 +75,7 @@ def figure(value):
 
 
 HEADER = (
-    "| workload | rlparts | best peer | ratio | floor | goal | other peers |\n"
-    "|---|--:|--:|--:|--:|---|---|"
+    "| workload | rlparts | best peer | ratio | floor | other peers |\n|---|--:|--:|--:|--:|---|"
 )
 
 
@@ -90,11 +88,11 @@ def format_row(row):
         ratio = f"**{ratio}**"
     floor = "" if row.floor is None else figure(row.floor)
     ours = f"{figure(row.ours)} {row.unit}"
-    cells = [row.workload, ours, "".join(named[:1]), ratio, floor, row.goal, ", ".join(named[1:])]
+    cells = [row.workload, ours, "".join(named[:1]), ratio, floor, ", ".join(named[1:])]
     return f"| {' | '.join(cells)} |"
 
 
-def against_each(factories, ours, *args, floors=None, goals=None):
+def against_each(factories, ours, *args, floors=None):
     """Compare `{workload: call}` with one peer at a time, as all would not fit in memory at once.
 
     A factory gives the peer's own `{workload: call}`. Each row keeps our time and the floor from
@@ -112,8 +110,14 @@ def against_each(factories, ours, *args, floors=None, goals=None):
         found = found or [compare(workload, ours[workload])]
         closest = min(found, key=lambda row: min(row.peers.values(), default=0) / row.ours)
         peers = {name: time for row in found for name, time in row.peers.items()}
-        yield closest._replace(peers=peers, goal=(goals or {}).get(workload, "2×"))
+        yield closest._replace(peers=peers)
 
 
 def named(rows, suffix):
     return (row._replace(workload=f"{row.workload}, {suffix}") for row in rows)
+
+
+def per_call(row, calls):
+    """The figures of one call, from a row that timed so many at once."""
+    peers = {name: time / calls for name, time in row.peers.items()}
+    return row._replace(ours=row.ours / calls, peers=peers, floor=row.floor and row.floor / calls)

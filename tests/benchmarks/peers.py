@@ -28,7 +28,7 @@ def prioritized_calls(append, sample_and_update, sizes):
         append(), append(), append(), append()
         sample_and_update(size, errors)
 
-    calls = {"prioritized `append`": append}
+    calls = {}  # No row for `append` alone, as rlparts leaves its tree to the next draw.
     for size in sizes:
         errors = np.random.default_rng(0).exponential(size=size).astype(np.float32)
         calls[cycle_name(size, False)] = partial(sample_and_update, size, errors)
@@ -180,11 +180,12 @@ def torchrl_prioritized(shape, capacity, sizes):
 class Jitted:
     """Flashbax's state, with its functions jitted and the state donated."""
 
-    def __init__(self, buffer, shape):
+    def __init__(self, buffer, shape, next_obs=True):
         import jax
 
         self.jax, self.key = jax, jax.random.key(0)
-        state = buffer.init(jax.tree.map(jax.numpy.asarray, transition(shape)))
+        fields = {k: v for k, v in transition(shape).items() if next_obs or k != "next_obs"}
+        state = buffer.init(jax.tree.map(jax.numpy.asarray, fields))
         ones = jax.jit(
             partial(jax.tree.map, lambda x: x | True if x.dtype == bool else x + 1),
             donate_argnums=0,
