@@ -12,11 +12,12 @@ TOPICS = "tutorial replay episodes sequences compact datasets checkpoints worker
 TOPICS += " subclassing targets mixture inbox root-noise search gymnasium"
 PAGES = [ROOT / "README.md", *(ROOT / f"docs/{topic}.md" for topic in TOPICS.split())]
 
-# The defaults, as users have them. Following the heavy libraries would take minutes.
+# The defaults, but that the blocks of a page may reuse a name. The heavy libraries are not read.
 CONFIG = f"""
 [mypy]
 mypy_path = {ROOT / "src"}
 follow_imports = silent
+allow_redefinition = True
 [mypy-torch.*,jax.*,pyspiel.*,open_spiel.*,mctx.*,zstandard.*,gymnasium.*]
 follow_imports = skip
 ignore_missing_imports = True
@@ -83,7 +84,7 @@ def errors(tmp_path_factory):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_manual_passes(errors, page):
-    assert not errors[file_of(page)]
+    assert not errors[file_of(page)], "\n".join(errors[file_of(page)])
 
 
 def test_code_without_annotations_passes(errors):
