@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, Frames, Sequences, Step, ValidationError
+from rlparts import EpisodeBuffer, Frames, Sequences, Sparse, Step, ValidationError
 from tests.episodes.test_episodes import lengths, read_all, step
 from tests.helpers import filled, snapshot
 
@@ -145,3 +145,36 @@ def test_a_batch_beyond_the_capacity_stores_no_frames_for_what_it_drops():
     buffer = EpisodeBuffer(3, frames=Frames(2))
     buffer.extend([step([k, k + 1], [k + 1, k + 2]) for k in range(1000)])
     assert buffer.nbytes < 500 and buffer[0].obs == [997, 998] and lengths(buffer) == [3, 2, 1]
+
+
+@pytest.mark.parametrize(("cameras", "stack", "most"), [(2, 1, 1.05), (3, 4, 1.15)])
+def test_each_camera_is_stored_once(cameras, stack, most):
+    frames = np.random.default_rng(0).integers(0, 256, (cameras, 100 + stack, 1000), np.uint8)
+    observations = [dict(enumerate(frames[:, t : t + stack])) for t in range(101)]
+    buffer = EpisodeBuffer(100, frames=[Frames(stack, key=key) for key in range(cameras)])
+    filled(buffer, map(step, observations, observations[1:]))
+    assert frames.nbytes < buffer.nbytes < most * frames.nbytes
+    assert all((buffer[7].next_obs[key] == observations[8][key]).all() for key in range(cameras))
+
+
+@pytest.mark.parametrize(
+    ("options", "match"),
+    [
+        ({"frames": [Frames(2, key="a"), Frames(1, key="a")]}, "frames"),
+        ({"frames": [Frames(2, key="a"), "b"]}, "frames"),
+        ({"frames": [Frames(2, key="a"), Frames(2, key="c")]}, "obs.c"),
+        ({"frames": [Frames(2, key="a"), Frames(3, key="b")]}, "obs.b"),
+        ({"frames": Frames(2, key="a"), "spec": {"obs.a": Sparse()}}, "obs.a"),
+        ({"frames": Frames(2, key="a"), "spec": {"obs": Sparse()}}, "obs.a"),
+    ],
+)
+def test_several_frames_are_each_checked(options, match):
+    obs = {"a": np.zeros((2, 5)), "b": np.zeros((2, 5))}
+    with pytest.raises(ValidationError, match=match):
+        EpisodeBuffer(9, **options).append(step(obs, obs))
+
+
+def test_stacks_along_the_last_axis_need_it_named():
+    stack = np.zeros((84, 84, 4), np.uint8)
+    with pytest.raises(ValidationError, match="axis"):
+        EpisodeBuffer(9, frames=Frames(4)).append(step(stack, stack))

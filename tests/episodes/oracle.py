@@ -1,0 +1,263 @@
+"""What the docs promise of episodes, views and hindsight, one step at a time."""
+
+import dataclasses
+
+import numpy as np
+
+from rlparts import NStep, NStepRow, SequenceRow, Sequences
+from tests.replay.oracle import Oracle, exact
+
+WHOLE_EPISODES = "whole episodes"  # The stream that `append_episode` writes to.
+
+
+def tree_map(function, *trees):
+    if isinstance(trees[0], dict):
+        return {key: tree_map(function, *(tree[key] for tree in trees)) for key in trees[0]}
+    if isinstance(trees[0], tuple):
+        return type(trees[0])(*(tree_map(function, *parts) for parts in zip(*trees, strict=True)))
+    return None if trees[0] is None else function(*trees)
+
+
+def stack(rows):
+    return tree_map(lambda *leaves: np.array(leaves), *rows)
+
+
+def at_path(tree, path):
+    for key in path.split("."):
+        tree = tree[key] if isinstance(tree, dict) else getattr(tree, key)
+    return tree
+
+
+def replaced(tree, path, value):
+    """A copy of a step with `value` at `path`."""
+    key, _, rest = path.partition(".")
+    value = replaced(at_path(tree, key), rest, value) if rest else value
+    return tree | {key: value} if isinstance(tree, dict) else tree._replace(**{key: value})
+
+
+@dataclasses.dataclass
+class Link:
+    """How one step stands on its stream."""
+
+    stream: object
+    previous: int | None
+    place: int
+    ends: bool  # Whether its episode is known to end with it.
+    compared: bool = False  # Whether its `obs` was held against the last `next_obs`,
+    unflagged_reset: bool = False  # and differed.
+    next: int | None = None
+
+
+class EpisodeOracle(Oracle):
+    def __init__(self, capacity, sampler, view, hindsight, trust_flags):
+        super().__init__(capacity, sampler)
+        self.view, self.hindsight, self.trust_flags = view, hindsight, trust_flags
+        self.links, self.newest = [], {}  # By id; by stream.
+
+    # Writing
+
+    def write_steps(self, steps, streams, priorities=None):
+        ids = self.write(steps, priorities)
+        for id_, step, stream in zip(ids, steps, streams, strict=True):
+            previous = self.newest.get(stream)
+            link = Link(stream, previous, 0, bool(step.terminated or step.truncated))
+            if previous is not None:
+                last = self.links[previous]
+                last.next = id_
+                link.compared = not last.ends and previous in self.ids
+                if link.compared and not self.trust_flags:
+                    differs = exact(step.obs) != exact(self.rows[previous].next_obs)
+                    last.ends = link.unflagged_reset = differs
+                link.place = 0 if last.ends else last.place + 1
+            self.links.append(link)
+            self.newest[stream] = id_
+        return ids
+
+    def end_episode(self, stream):
+        if stream in self.newest:
+            self.links[self.newest[stream]].ends = True
+
+    def may_have_changed_stream(self, id_):
+        """Whole episodes share an unused stream, and move to another if the caller takes it."""
+        if (previous := self.links[id_].previous) is None or previous not in self.ids:
+            return False
+        since = [link for link in self.links[previous + 1 : id_] if isinstance(link.stream, int)]
+        return any(link.previous is None or link.previous < self.first_id for link in since)
+
+    def detach(self, id_):
+        self.links[self.links[id_].previous].next = self.links[id_].previous = None
+
+    def merge(self, source, priorities):
+        """Take the source's steps with their links, on streams that go no further."""
+        offset, old_ids = len(self.rows) - source.first_id, source.ids
+        links = [dataclasses.replace(source.links[id_]) for id_ in old_ids]
+        ids = self.write([source.rows[id_] for id_ in old_ids], priorities)
+        for link in links:
+            link.stream = (offset, link.stream)
+            if link.previous is not None and link.previous in old_ids:
+                link.previous += offset
+            else:
+                link.previous, link.compared, link.unflagged_reset = None, False, False
+            if link.next is None:
+                link.ends = True
+            else:
+                link.next += offset
+        self.links += links
+        return ids
+
+    def merge_step_by_step(self, source, priorities):
+        """As `merge`, for an overridden `append`, which can be told only of streams and ends."""
+        ids, merge = [], object()
+        steps = [(source.rows[id_], dataclasses.replace(source.links[id_])) for id_ in source.ids]
+        for k, (step, link) in enumerate(steps):
+            stream = merge, link.stream
+            ids += self.write_steps([step], [stream], priorities and priorities[k : k + 1])
+            if link.ends or link.next is None:
+                self.end_episode(stream)
+        return ids
+
+    def update(self, ids, values):
+        """`values` has, by path, one value an id. Of repeated ids the last wins."""
+        for id_, k in {id_: k for k, id_ in enumerate(ids) if id_ in self.ids}.items():
+            for path, column in values.items():
+                self.rows[id_] = replaced(self.rows[id_], path, column[k])
+                if path in ("terminated", "truncated") and column[k]:
+                    self._cut(id_)
+
+    def _cut(self, id_):
+        link = self.links[id_]
+        for place, later in enumerate(self.onwards(id_)[1:]):
+            self.links[later].place = place
+        link.ends = True
+        if link.next is not None:
+            self.links[link.next].compared = self.links[link.next].unflagged_reset = False
+
+    def clear(self):
+        super().clear()
+        self.newest = {}
+
+    # Following links
+
+    def onwards(self, id_, across_episodes=False):
+        ids = [id_]
+        while (link := self.links[ids[-1]]).next is not None and (across_episodes or not link.ends):
+            ids.append(link.next)
+        return ids
+
+    def earlier(self, id_, across_episodes=False):
+        """The stored steps before this one, from the oldest."""
+        ids = []
+        while (id_ := self.links[id_].previous) is not None and id_ in self.ids:
+            if self.links[id_].ends and not across_episodes:
+                break
+            ids.insert(0, id_)
+        return ids
+
+    def episodes(self):
+        return [self.onwards(id_) for id_ in self.ids if not self.earlier(id_)]
+
+    def drawable(self):
+        if (view := self.view) is None:
+            return list(self.ids)
+        return [
+            id_
+            for id_ in self.ids
+            if self.links[id_].place % view.stride == 0
+            and (view.pad or len(self.onwards(id_, view.across_episodes)) >= view.length)
+        ]
+
+    def unflagged_resets(self):
+        return sum(self.links[id_].unflagged_reset for id_ in self.ids)
+
+    def mostly_resets(self):
+        """Whether a read that follows links may be refused."""
+        resets = self.unflagged_resets()
+        compared = sum(self.links[id_].compared for id_ in self.ids)
+        return 2 * resets > compared and resets >= min(8, max(3, self.capacity - 1))
+
+    def stats(self):
+        episodes = len(self.episodes())
+        return super().stats() | {
+            "episodes": episodes,
+            "mean_length": len(self.ids) / max(episodes, 1),
+            "unflagged_resets": self.unflagged_resets(),
+        }
+
+    # Reading
+
+    def goals(self, id_):
+        """The goals that a drawn row can have. None stands for the stored one."""
+        if not (hindsight := self.hindsight):
+            return [None]
+        future = self.onwards(id_)
+        sources = {"future": future, "final": future[-1:], "episode": self.earlier(id_) + future}
+        achieved = [self.rows[i].next_obs["achieved_goal"] for i in sources[hindsight.strategy]]
+        return [None] * (hindsight.ratio < 1) + achieved
+
+    def window_of(self, id_, goal):
+        """The steps before this one, and those from it on, each as a dict by id."""
+        view = self.view or Sequences(1)
+        earlier = self.earlier(id_, view.across_episodes)[::-1][: view.before][::-1]
+        onwards = self.onwards(id_, view.across_episodes)[: view.length]
+        steps = {i: self.rows[i] for i in earlier + onwards}
+        if goal is not None:
+            for i in steps.keys() & {*self.earlier(id_), *self.onwards(id_)}:
+                steps[i] = relabelled(steps[i], goal, self.hindsight)
+                if steps[i].terminated and len(self.onwards(i)) > 1:
+                    earlier = [j for j in earlier if j > i or i >= id_]
+                    onwards = [j for j in onwards if j <= i or i < id_]
+        for i, step in steps.items():
+            if view.across_episodes and self.links[i].ends and not step.terminated:
+                steps[i] = step._replace(truncated=True)
+        return {i: steps[i] for i in earlier}, {i: steps[i] for i in onwards}
+
+    def read(self, id_, goal=None):
+        """One row of `Batch.data`, and one of `Batch.ids`."""
+        view, (earlier, onwards) = self.view, self.window_of(id_, goal)
+        steps = list(onwards.values())
+        if view is None:
+            return steps[0], id_
+        if not isinstance(view, Sequences):
+            return (n_step_row if isinstance(view, NStep) else row_to_the_end)(view, steps), id_
+        ids = [-1] * (view.before - len(earlier)) + [*earlier, *onwards]
+        ids += [-1] * (view.length - len(onwards))
+        by_id = {-1: tree_map(np.zeros_like, steps[0])} | earlier | onwards
+        row = stack([by_id[i] for i in ids])
+        for path in view.first_only:
+            row = replaced(row, path, at_path(steps[0], path))
+        for path in view.omit:
+            row = replaced(row, path, None)
+        return SequenceRow(row, np.array(ids) >= 0), ids if view.step_ids else id_
+
+
+def relabelled(step, goal, hindsight):
+    def ask(function, step):
+        batch = stack([step])
+        goals = batch.next_obs["achieved_goal"], batch.next_obs["desired_goal"]
+        takes_steps = function.__code__.co_argcount == 3
+        return (function(*goals, steps=batch) if takes_steps else function(*goals))[0]
+
+    new = replaced(replaced(step, "obs.desired_goal", goal), "next_obs.desired_goal", goal)
+    if ends := hindsight.terminated_fn:
+        fell = step.terminated and not ask(ends, step)
+        new = new._replace(terminated=bool(fell or ask(ends, new)))
+    return new._replace(reward=ask(hindsight.reward_fn, new))
+
+
+def discounted(view, steps):
+    """The sum of the rewards, and the discount of what comes after them."""
+    reward = sum(view.gamma**k * float(step.reward) for k, step in enumerate(steps))
+    return reward, 0 if steps[-1].terminated else view.gamma ** len(steps)
+
+
+def n_step_row(view, steps):
+    first = steps[0]
+    reward, discount = np.float32(discounted(view, steps))
+    return NStepRow(first.obs, first.action, reward, steps[-1].next_obs, discount, first.extras)
+
+
+def row_to_the_end(view, steps):
+    """What the documented `ReturnsToEnd` gives."""
+    first, last = steps[0], steps[-1]
+    returns = {"return": discounted(view, steps)[0], "terminated": last.terminated}
+    return {"obs": first.obs, "action": first.action} | returns
