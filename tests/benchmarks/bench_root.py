@@ -56,15 +56,15 @@ def tensors(inputs):
 def apply():
     mixer = rlparts.RootNoiseMixer(EPSILON)
 
-    def row(workload, inputs, formula, goal=""):
+    def row(workload, inputs, formula):
         ours, plain = partial(mixer.apply, *inputs), partial(formula, *inputs)
         np.testing.assert_allclose(ours(), plain(), rtol=1e-5)
-        return compare(workload, ours, {"NumPy formula": plain}, goal=goal)
+        return compare(workload, ours, {"NumPy formula": plain})
 
     for actions in LEGAL:
-        yield row(label("`apply`", 1, actions), roots(1, actions), plain_mix, "1×")
+        yield row(label("`apply`", 1, actions), roots(1, actions), plain_mix)
     for actions in (7, 362, 4672):
-        yield row(label("`apply`", 256, actions), roots(256, actions), plain_mix_loop, "5×")
+        yield row(label("`apply`", 256, actions), roots(256, actions), plain_mix_loop)
     priors, noise, mask = inputs = roots(1, 362)
     lists = priors.tolist(), noise.tolist(), mask.astype(int).tolist()
     yield row(label("`apply` on lists", 1, 362), lists, plain_mix_lists)
@@ -84,7 +84,6 @@ def mctx_explore(priors):
 @benchmark
 def explore():
     mixer = rlparts.RootNoiseMixer(EPSILON, noise=rlparts.DirichletNoise(ALPHA), seed=0)
-    goals = {(256, 362): "10×; 1.5× the floor", (256, 4672): "10×", (1, 362): "5×", (1, 4672): "5×"}
     for count, actions in [(1, 2), (1, 362), (1, 4672), (1, 100_000), (256, 362), (256, 4672)]:
         priors, _, mask = roots(count, actions)
         yield compare(
@@ -92,7 +91,6 @@ def explore():
             partial(mixer.explore, priors, mask),
             load({"mctx": mctx_explore}, priors),
             floor=partial(mixer.rng.standard_gamma, ALPHA, mask.sum()),
-            goal=goals.get((count, actions), ""),
             rounds=5,
         )
 
@@ -101,6 +99,24 @@ def plain_softmax(logits, mask, temperature=1):
     logits = np.where(mask, logits / temperature, -np.inf)
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def plain_small_softmax(logits):
+    weights = np.exp(logits - np.max(logits))
+    return weights / weights.sum()
+
+
+@benchmark
+def small_softmax():
+    """A Python search calls it for each node that it expands."""
+    for actions in 7, 30:
+        logits = np.random.default_rng(0).normal(size=actions).astype(np.float32)
+        ours, formula = (
+            partial(rlparts.masked_softmax, logits),
+            partial(plain_small_softmax, logits),
+        )
+        workload = label("`masked_softmax` with no mask", 1, actions)
+        yield compare(workload, ours, {"NumPy formula": formula})
 
 
 def plain_visit_policy(visits, temperature):
@@ -114,10 +130,10 @@ def plain_forced(visits, priors):
 
 def plain_prune(visits, priors, q_values):
     bonus = C_PUCT * np.sqrt(visits.sum(-1, keepdims=True) + 0.01) * priors
-    best = visits.argmax(-1, keepdims=True)
+    best = (visits + 2 * priors).argmax(-1, keepdims=True)
     gaps = np.take_along_axis(q_values + bonus / (1 + visits), best, -1) - q_values
     kept = np.where(gaps > 0, np.ceil(np.minimum(visits, np.maximum(0, bonus / gaps - 1))), visits)
-    np.put_along_axis(kept, best, visits.max(-1, keepdims=True), -1)
+    np.put_along_axis(kept, best, np.take_along_axis(visits, best, -1), -1)
     return kept
 
 
@@ -190,9 +206,9 @@ def function_calls(count, actions):
 
 @benchmark
 def functions(actions=362):
-    for count, goal in ((1, "0.5×"), (256, "1×")):
+    for count in 1, 256:
         for name, (ours, formula, arguments) in function_calls(count, actions).items():
             ours, formula = partial(ours, *arguments), partial(formula, *arguments)
             if not any(isinstance(argument, np.random.Generator) for argument in arguments):
                 np.testing.assert_allclose(ours(), formula())
-            yield compare(label(name, count, actions), ours, {"NumPy formula": formula}, goal=goal)
+            yield compare(label(name, count, actions), ours, {"NumPy formula": formula})

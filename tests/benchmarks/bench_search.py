@@ -3,16 +3,20 @@
 LightZero's trees import alone: `pip install --no-deps LightZero`.
 """
 
+import gc
 import importlib.machinery
 import importlib.util
+import runpy
+import time
+import tracemalloc
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from rlparts.search import PUCT, GumbelRule, SearchTree
-from tests.benchmarks.harness import benchmark, compare, load
+from rlparts import PUCT, GumbelRule, RootNoiseMixer, SearchTree
+from tests.benchmarks.harness import Row, benchmark, compare, load, seconds_per_call
 
 STATES, DISCOUNT = 4096, 0.997
 
@@ -118,18 +122,25 @@ def mctx_jitted(rule, table, roots, simulations):
         return policy(table, key, root, step, simulations).action_weights
 
     inputs = jax.device_put(table), jax.random.key(0), jax.numpy.arange(roots)
-    return lambda: search(*inputs).block_until_ready()
+    compiled = search.lower(*inputs).compile()
+    return lambda: compiled(*inputs).block_until_ready()
 
 
 PEERS = {"LightZero": lightzero, "mctx": mctx_jitted}
+LONG_SEARCH = 1e6  # A peer that takes more µs than this is timed only once.
 
 
 def searches(rule, roots, actions, simulations):
     """Time whole searches, and give the time of one simulation of the batch."""
     settings = rule, random_table(actions), roots, simulations
     label = f"{rule} search, {roots} × {actions} actions, one of {simulations} simulations"
-    row = compare(label, ours(*settings), load(PEERS, *settings), rounds=3)
-    peers = {name: time / simulations for name, time in row.peers.items()}
+    calls = load(PEERS, *settings)
+    gc.disable()
+    once = {name: seconds_per_call(call, 1) * 1e6 for name, call in calls.items()}
+    gc.enable()
+    quick = {name: call for name, call in calls.items() if once[name] < LONG_SEARCH}
+    row = compare(label, ours(*settings), quick, rounds=5)
+    peers = {name: taken / simulations for name, taken in (once | row.peers).items()}
     return row._replace(ours=row.ours / simulations, peers=peers)
 
 
@@ -147,3 +158,88 @@ def few_roots():
         for roots in 1, 16:
             for actions in 7, 362:
                 yield searches(rule, roots, actions, 50)
+
+
+@benchmark
+def chess_memory(roots=256, simulations=800):
+    """Count every byte that is allocated, with 20 to 60 legal moves of 4,672 at each node."""
+    rng = np.random.default_rng(0)
+    priors = rng.random((roots, 4672), np.float32)
+    legal = priors.argsort() < rng.integers(20, 61, (roots, 1))
+    tracemalloc.start()
+    tree = SearchTree(priors, np.zeros(roots), simulations=simulations, legal_mask=legal)
+    for _ in range(simulations):
+        tree.select()
+        tree.expand(priors, rng.uniform(-1, 1, roots), discounts=-1, legal_mask=legal)
+    tree.policy()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    yield Row(
+        f"peak memory, {roots} chess roots of {simulations} simulations", peak / 1e6, {}, unit="MB"
+    )
+
+
+def self_players():
+    """Give the Connect Four example's self-play, and OpenSpiel's Python bot on the same network.
+
+    Each call plays whole games, and gives how many positions it searched.
+    """
+    import pyspiel
+    import torch
+    from open_spiel.python.algorithms import mcts
+
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/alphazero_connect_four.py"))
+    torch.manual_seed(0)
+    network, rng = example["Network"](), np.random.default_rng(0)
+
+    class Evaluator(mcts.Evaluator):
+        """Runs the network once for each position, as OpenSpiel's own AlphaZero evaluator does."""
+
+        def __init__(self):
+            self.cache = {}
+
+        def infer(self, state):
+            if (key := str(state)) not in self.cache:
+                planes = np.float32(state.observation_tensor()).reshape(1, 3, 6, 7)[:, :2]
+                with torch.inference_mode():
+                    logits, value = network(planes)
+                self.cache[key] = logits[0].softmax(0).tolist(), value.item()
+            return self.cache[key]
+
+        def evaluate(self, state):
+            value = self.infer(state)[1] * (1 - 2 * state.current_player())
+            return np.array([value, -value])
+
+        def prior(self, state):
+            priors = self.infer(state)[0]
+            return [(action, priors[action]) for action in state.legal_actions()]
+
+    def with_tree():
+        positions = example["self_play"](network, example["GAMES_PER_ROUND"], RootNoiseMixer(), rng)
+        return len(positions.value)
+
+    def with_bot(games=10):
+        game, positions = pyspiel.load_game("connect_four"), 0
+        options = {"dirichlet_noise": (0.25, 1), "child_selection_fn": mcts.SearchNode.puct_value}
+        bot = mcts.MCTSBot(game, 1.5, example["SIMULATIONS"], Evaluator(), solve=False, **options)
+        for state in (game.new_initial_state() for _ in range(games)):
+            while not state.is_terminal():
+                state.apply_action(bot.step(state))
+                positions += 1
+        return positions
+
+    return torch, with_tree, with_bot
+
+
+@benchmark
+def self_play():
+    for torch, *players in load({"OpenSpiel and torch": self_players}).values():
+        threads, costs = torch.get_num_threads(), []
+        torch.set_num_threads(1)
+        for play in players * 3:
+            start = time.perf_counter()
+            costs.append(1e6 / play() * (time.perf_counter() - start))
+        torch.set_num_threads(threads)
+        with_tree, with_bot = np.median(np.reshape(costs, (3, 2)), 0)
+        workload = "Connect Four self-play with a torch network, one position"
+        yield Row(workload, with_tree, {"OpenSpiel MCTSBot": with_bot})

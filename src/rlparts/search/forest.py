@@ -140,22 +140,22 @@ class Forest:
         edges, table, ids = self.edges, self.nodes, np.arange(new.start, new.stop)
         rows = nodes * self.slots.weight.shape[1]
         cells = rows + slots
-        edges.prior[new] = priors = self.slots.weight.take(cells) / table.total.take(nodes)
+        edges.prior[new] = priors = self.slots.weight.take(cells) / table.total[nodes]
         edges.action[new], edges.parent[new] = self.slots.action.take(cells), nodes
         self.slots.weight.ravel()[cells] = _TAKEN
-        opened = table.opened.take(nodes) if ranks is None else table.opened.take(nodes) + ranks
+        opened = table.opened[nodes] if ranks is None else table.opened[nodes] + ranks
         self.slots.edges.ravel()[rows + opened] = ids
         opened += 1
         table.opened[nodes] = opened
         # No prior that is left is above this one. That bound keeps rounding out of a tiny rest.
-        most = priors * (table.limit.take(nodes) - opened)
-        table.rest[nodes] = np.minimum(abs(table.rest.take(nodes) - priors), most)
+        most = priors * (table.limit[nodes] - opened)
+        table.rest[nodes] = np.minimum(abs(table.rest[nodes] - priors), most)
         self.edge_count = new.stop
         return ids
 
     def open_best(self, nodes: Array) -> Array:
         """Open the action with the greatest prior at each node that has one left."""
-        nodes = nodes[self.nodes.opened.take(nodes) < self.nodes.limit.take(nodes)]
+        nodes = nodes[self.nodes.opened[nodes] < self.nodes.limit[nodes]]
         return self.open(nodes, self.slots.weight.take(nodes, 0).argmax(1))
 
     def open_only(self, wanted: Array) -> None:
@@ -179,7 +179,7 @@ class Forest:
 
     def edges_of(self, nodes: Array) -> tuple[Groups, Array]:
         """List the open edges of `nodes`, end to end."""
-        sizes = self.nodes.opened.take(nodes)
+        sizes = self.nodes.opened[nodes]
         groups = Groups.of(sizes)
         cells = groups.spread(nodes * self.slots.edges.shape[1] + sizes - sizes.cumsum())
         cells += np.arange(len(cells))
@@ -213,12 +213,12 @@ class Forest:
 
     def descend(self) -> Array:
         """Follow the choices down. Gives `[depth, B]` edges; a short path repeats its last."""
-        path, follow = [self.root_ids], self.edges.choice.take
-        last = self.root_ids.tobytes()
-        while (below := follow(path[-1])).tobytes() != last:
-            path.append(below)
-            last = below.tobytes()
-        return np.concatenate(path).reshape(len(path), self.roots)
+        choice, path = self.edges.choice, [self.root_ids.tobytes()]
+        level = choice[: self.roots]
+        while (ids := level.tobytes()) != path[-1]:  # As bytes, levels compare and join quickest.
+            path.append(ids)
+            level = choice[level]
+        return np.frombuffer(b"".join(path), np.intp).reshape(len(path), self.roots)
 
     def nodes_on(self, path: Array) -> Places:
         """Give the nodes that a path from `descend` goes through."""
@@ -238,16 +238,16 @@ class Forest:
 
         above, levels = places = self.nodes_on(path)
         taken, returns = path[1:].take(levels), returns.take(levels)
-        edges.visits[taken] = visits = edges.visits.take(taken) + 1
+        edges.visits[taken] = visits = edges.visits[taken] + 1
         edges.visits[: self.roots] += 1
-        q = edges.q.take(taken)
+        q = edges.q[taken]
         edges.q[taken] = q + (returns - q) / visits
-        edges.below[above] = edges.below.take(above) + returns
+        edges.below[above] = edges.below[above] + returns
         return places
 
     def attach(self, leaves: Array, found: Outcomes) -> Array:
         """Hang the staged nodes below the `[B]` leaves. Gives the leaves that are not ends."""
-        parents, live = self.edges.parent.take(leaves[found.new]), found.live
+        parents, live = self.edges.parent[leaves[found.new]], found.live
         leaves, nodes = leaves[live], self.add_staged(found.values)[live]
         first_edges = self.open_best(np.concatenate([nodes, parents]))[: len(nodes)]
         edges = self.edges
@@ -267,12 +267,12 @@ class Forest:
         while not levels or len(level_edges):
             levels.append(roots + len(levels) * len(tops))
             old_edges.append(level_edges)
-            nodes = self.edges.child.take(level_edges)
+            nodes = self.edges.child[level_edges]
             groups, level_edges = self.edges_of(nodes[nodes != NO_NODE])
             roots = groups.spread(roots[nodes != NO_NODE])
         kept = np.concatenate(old_edges)
-        inner = (self.edges.child.take(kept) != NO_NODE).nonzero()[0]
-        old_nodes = self.edges.child.take(kept[inner])
+        inner = (self.edges.child[kept] != NO_NODE).nonzero()[0]
+        old_nodes = self.edges.child[kept[inner]]
 
         width, room = self.slots.weight.shape[1], len(tops) * simulations
         new = Forest(len(tops), self.actions, width, len(inner) + room, len(kept) + 2 * room)
@@ -284,8 +284,8 @@ class Forest:
         edge_ids, node_ids = np.zeros(self.edge_count, np.intp), np.zeros(self.node_count, np.intp)
         edge_ids[kept], node_ids[old_nodes] = np.arange(len(kept)), np.arange(len(old_nodes))
         new.edges.child[inner] = np.arange(len(inner))
-        new.edges.parent[: len(kept)] = node_ids.take(self.edges.parent.take(kept))
-        new.edges.choice[: len(kept)] = edge_ids.take(self.edges.choice.take(kept))
+        new.edges.parent[: len(kept)] = node_ids[self.edges.parent[kept]]
+        new.edges.choice[: len(kept)] = edge_ids[self.edges.choice[kept]]
         new.slots.edges[: len(inner)] = edge_ids.take(new.slots.edges[: len(inner)])
         return new, Places(inner, np.concatenate(levels).take(inner)), old_nodes
 

@@ -116,7 +116,7 @@ class GumbelRule(EdgeRule):
         done = int(edges.node_visits[0] - 1 - plan.kept_totals[edges.roots[0]])  # In every tree.
         roots = edges.roots.take(edges.groups.owners[: len(gains)])
         cells = roots * edges.actions + edges.root_actions
-        due = plan.schedule[min(done, len(plan.schedule) - 1)].take(roots) + plan.kept.take(cells)
+        due = plan.schedule[min(done, len(plan.schedule) - 1)][roots] + plan.kept.take(cells)
         return np.where(edges.visits[: len(gains)] == due, plan.scores.take(cells) + gains, -np.inf)
 
     def policy(self, roots: Nodes) -> Floats:

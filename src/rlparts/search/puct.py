@@ -79,7 +79,7 @@ class PUCT(EdgeRule):
         scores += self._scaled_q(edges)
         if self.forced:
             at_root = slice(len(edges.root_actions))
-            visits, totals = edges.visits[at_root], node_visits.take(groups.owners[at_root]) - 1
+            visits, totals = edges.visits[at_root], node_visits[groups.owners[at_root]] - 1
             owed = owed_visits(visits, edges.priors[at_root], totals, self.forced)
             scores[at_root][visits < owed] = np.inf
         return scores

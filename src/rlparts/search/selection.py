@@ -39,7 +39,7 @@ class Selection:
         self._bounds: Floats | None = None  # [2, B]
         if rule.uses_bounds:
             self._bounds = np.repeat([[np.inf], [-np.inf]], forest.roots, 1)
-            groups, edges = forest.edges_of(forest.edges.child.take(everywhere.edges))
+            groups, edges = forest.edges_of(forest.edges.child[everywhere.edges])
             visited = forest.edges.visits.take(edges) > 0
             self._widen_bounds(edges[visited], groups.spread(everywhere.levels)[visited])
         self._plan: Any = None
@@ -115,24 +115,24 @@ class Selection:
                 chosen = self._best_actions(part)  # This may move the edge table.
                 forest.edges.choice[part.edges] = chosen
         if self._bounds is not None:
-            nodes = forest.edges.child.take(places.edges)
+            nodes = forest.edges.child[places.edges]
             forest.nodes.scored_span[nodes] = self._spans(places.levels)
 
     def _best_edges(self, rule: EdgeRule, places: Places) -> Array:
         forest, table = self.forest, self.forest.edges
-        nodes = table.child.take(places.edges)
+        nodes = table.child[places.edges]
         groups, edges = forest.edges_of(nodes)
         roots = places.levels[: places.levels.searchsorted(forest.roots)]
-        node_visits = table.visits.take(places.edges)
+        node_visits = table.visits[places.edges]
         listed = Edges(
             groups,
             table.prior.take(edges),
             table.visits.take(edges),
             table.q.take(edges),
             node_visits,
-            table.below.take(places.edges) / node_visits,
-            forest.nodes.raw_value.take(nodes),
-            forest.nodes.rest.take(nodes),
+            table.below[places.edges] / node_visits,
+            forest.nodes.raw_value[nodes],
+            forest.nodes.rest[nodes],
             roots,
             table.action.take(edges[: groups.owners.searchsorted(len(roots))]),
             forest.actions,
@@ -141,9 +141,9 @@ class Selection:
         )
         scores = rule.score_edges(listed)
         top = (scores == groups.spread(groups.greatest(scores))).nonzero()[0]
-        best: Array = edges.take(top)
+        best: Array = edges[top]
         if len(best) > len(nodes):
-            tied, actions = Groups(groups.sizes, groups.owners.take(top)), table.action.take(best)
+            tied, actions = Groups(groups.sizes, groups.owners[top]), table.action[best]
             best = best[actions == tied.spread(tied.least(actions.astype(np.float64)))]
         return best
 
@@ -158,7 +158,7 @@ class Selection:
             depth, root = divmod(int(places.levels[top.argmax()]), forest.roots)
             raise invalid(name, "no NaN at a legal action", f"one at depth {depth} of root {root}")
         actions = (legal & (scores == top)).argmax(1)
-        nodes = forest.edges.child.take(places.edges)
+        nodes = forest.edges.child[places.edges]
         edges = forest.find(nodes, actions)
         closed = edges < 0
         slots = (forest.slots.action[nodes[closed]] == actions[closed, None]).argmax(1)
@@ -167,7 +167,7 @@ class Selection:
 
     def _nodes(self, places: Places) -> Nodes:
         forest = self.forest
-        nodes = forest.edges.child.take(places.edges)
+        nodes = forest.edges.child[places.edges]
         priors, legal_mask = forest.priors_of(nodes)
         depth, root = np.divmod(places.levels, forest.roots)
         return Nodes(
@@ -175,8 +175,8 @@ class Selection:
             legal_mask=legal_mask,
             visits=forest.by_action(nodes, forest.edges.visits),
             q_values=forest.by_action(nodes, forest.edges.q),
-            value=forest.edges.below.take(places.edges) / forest.edges.visits.take(places.edges),
-            raw_value=forest.nodes.raw_value.take(nodes),
+            value=forest.edges.below[places.edges] / forest.edges.visits[places.edges],
+            raw_value=forest.nodes.raw_value[nodes],
             depth=depth,
             root=root,
             bounds=self._bounds_at(places.levels),

@@ -141,7 +141,7 @@ class SearchTree(Subclassable):
             remedy = "Call advance, or build a new tree."
             raise invalid("select", expected, "a spent budget at every root", remedy)
         leaves, edges = selection.descend()[-1], selection.forest.edges
-        return self._states.read(edges.parent.take(leaves)), edges.action.take(leaves)
+        return self._states.read(edges.parent[leaves]), edges.action[leaves]
 
     def expand(
         self,
@@ -174,7 +174,7 @@ class SearchTree(Subclassable):
         if path is None:
             raise invalid("expand", "a call to select first", "no selected edge at any root")
         priors = check_shape("priors", as_array("priors", priors), (forest.roots, forest.actions))
-        found = check_outcomes(values, rewards, discounts, forest.edges.visits.take(path[-1]) == 0)
+        found = check_outcomes(values, rewards, discounts, forest.edges.visits[path[-1]] == 0)
         if legal_mask is not None or not forest.stage_all_legal(priors, found.ends):
             forest.stage(*legal_priors(priors, legal_mask, found.ends, self._lenient()))
         self._states.write(forest.node_count, forest.roots, states)
@@ -228,10 +228,10 @@ class SearchTree(Subclassable):
         actions = check_shape("actions", as_integers("actions", actions), (roots,))
         keep = np.ones(roots, bool) if keep is None else as_mask("keep", keep, (roots,))
         tops = old.find(old.root_ids, actions)
-        visited = (tops >= 0) & (old.edges.visits.take(tops) > 0)
+        visited = (tops >= 0) & (old.edges.visits[tops] > 0)
         remedy = "Build a new tree for a move that the search did not try."
         require_roots("actions", visited | ~keep, "a visited action", actions, remedy)
-        goes_on, remedy = old.edges.child.take(tops) != NO_NODE, "Leave that game out of keep."
+        goes_on, remedy = old.edges.child[tops] != NO_NODE, "Leave that game out of keep."
         require_roots("actions", goes_on | ~keep, "one that does not end the game", actions, remedy)
 
         forest, everywhere, old_nodes = old.subtrees(tops[keep], budget)
