@@ -56,7 +56,7 @@ class Column:
     def encode_one(self, value: Array) -> Any:
         """Encode one value, with no batch axis. Override this only to make `append` quicker."""
         rows = self.encode(value[None])
-        if not (isinstance(rows, list) or getattr(rows, "ndim", 0)) or len(rows) != 1:
+        if not (isinstance(rows, list) or np.ndim(rows)) or len(rows) != 1:
             raise ValueError(
                 f"expected one row from {type(self).__name__}.encode, got {describe(rows)}"
             )
