@@ -1,5 +1,7 @@
 import ast
+import graphlib
 import importlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +46,38 @@ def test_imports_point_one_way():
                 assert rest[0] in MAY_IMPORT[layer], path
             elif layer != "integrations":
                 assert top in {*sys.stdlib_module_names, "numpy", "attrs", *FOR_TYPING}, path
+
+
+def module_of(path):
+    return ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other():
+    paths = {module_of(path): path for path in SOURCE.rglob("*.py")}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports_of(path)}
+        for module, path in paths.items()
+    }
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # It raises on a cycle.
+    assert set(paths) <= set(order)
+
+
+def test_no_private_name_is_imported():
+    for path in SOURCE.rglob("*.py"):
+        assert not [
+            name for name in imports_of(path) if name.startswith("rlparts") and "._" in name
+        ]
+
+
+@pytest.mark.parametrize("name", rlparts.__all__)
+def test_public_names_have_docstrings(name):
+    public = getattr(rlparts, name)
+    assert public.__doc__
+    for member_name, member in inspect.getmembers(public) if inspect.isclass(public) else ():
+        function = member.fget if isinstance(member, property) else member
+        ours = getattr(function, "__module__", None) or ""
+        if member_name[0] != "_" and inspect.isfunction(function) and ours.startswith("rlparts"):
+            assert function.__doc__, member_name
 
 
 def test_importing_rlparts_loads_no_other_library():

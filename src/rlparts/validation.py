@@ -141,13 +141,6 @@ def check_unlabelled(name: str, value: Any, batch: bool) -> None:
                 raise invalid(name, "values without labels", got, remedy)
 
 
-def as_generator(name: str, seed: Any) -> np.random.Generator:
-    """Accept None (fresh entropy), a count, a `SeedSequence`, or a `Generator` to use as it is."""
-    if seed is not None and not isinstance(seed, (np.random.Generator, np.random.SeedSequence)):
-        seed = check_count(name, seed, 0, 2**128)
-    return np.random.default_rng(seed)
-
-
 def as_array(name: str, value: Any, remedy: str = "") -> Array:
     """Accept real numbers from Python, NumPy, torch or JAX. No value changes."""
     if type(value) is np.ndarray and value.dtype in REAL_DTYPES:

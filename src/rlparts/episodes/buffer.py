@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import attrs
 import numpy as np
@@ -73,6 +73,15 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     _first_view: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
 
     _SHAPING = (*ReplayBuffer._SHAPING, "frames", "hindsight", "trust_flags")
+
+    if TYPE_CHECKING:  # What a view gives can be anything, but indexing always gives steps.
+
+        @overload
+        def __getitem__(self, index: int) -> Step: ...
+        @overload
+        def __getitem__(self, index: slice) -> list[Step]: ...
+        def __getitem__(self, index: int | slice) -> Any: ...
+        def __iter__(self) -> Iterator[Step]: ...
 
     def _assemble(self) -> None:
         super()._assemble()
@@ -198,13 +207,10 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             contents = self._contents
             parts = observations, actions, rewards, terminated, extras
             steps = steps_of_episode(contents.storage, *parts)
-            stream = contents.begin_whole_episode()
-            try:
+            with contents.borrowed.for_an_episode(contents.linked) as stream:
                 if isinstance(steps, list):
                     return self.extend(steps, stream, **options)
                 return self.append_batch(steps, np.full(len(steps.terminated), stream), **options)
-            finally:
-                contents.end_whole_episode(stream)
 
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
@@ -252,7 +258,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             return id_
 
         pairs = zip(source.stored_ids(), source, strict=True)
-        with contents.streams_for(theirs) as streams:
+        with contents.borrowed.for_a_merge(contents.linked, theirs.linked()) as streams:
             return bulk.append_each(contents, self._lock, append, pairs, priorities)
 
     def _settings(self) -> dict[str, Any]:

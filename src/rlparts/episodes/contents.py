@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import attrs
 import numpy as np
 
 from rlparts.episodes import saved_links
+from rlparts.episodes.borrowed_streams import BorrowedStreams
 from rlparts.episodes.evidence import StepEvidence
 from rlparts.episodes.frame_store import FrameColumn, FrameField, FrameStore
 from rlparts.episodes.frames import Frames, check_shape_of_stack, each_of
 from rlparts.episodes.hindsight import Hindsight
-from rlparts.episodes.links import FIRST, NO_STEP, NOTHING_KNOWN, UNFLAGGED_RESET, Known, Links
+from rlparts.episodes.links import FIRST, UNFLAGGED_RESET, Known, Links
 from rlparts.episodes.reading import Reader
 from rlparts.episodes.step import (
     ACHIEVED,
@@ -110,7 +110,7 @@ class Steps:
         self.priorities, self.draws = self._rows.priorities, self._rows.draws
         self._reader = Reader(self.links, self.priorities, options.hindsight)
         self._last_parts = _LayoutParts(StepEvidence(self.storage.layout, options.trust_flags), [])
-        self._episode_stream = self._episode_head = -1  # Where the last whole episode went.
+        self.borrowed = BorrowedStreams()
 
     def _parts(self) -> _LayoutParts:
         layout = self.storage.layout
@@ -146,6 +146,7 @@ class Steps:
             pass
         with storage.trying():
             storage.make_fit(step)
+            self._parts()  # Lets go of the old layout's arrays.
             return self.append(step, stream)
 
     def append_batch(self, steps: Step, streams: Array, one_each: bool = False) -> Ids:
@@ -192,64 +193,30 @@ class Steps:
     def end_episode(self, stream: int) -> None:
         self.linked().next_places[stream : stream + 1] = 0
 
-    def begin_whole_episode(self) -> int:
-        """Borrow an unused stream. Until the caller takes it, whole episodes follow each other."""
-        links, stream = self.linked(), self._episode_stream
-        if 0 <= stream < len(links.heads) and links.heads[stream] == NO_STEP:
-            links.heads[stream] = self._episode_head
-            return stream
-        links.make_room(stream := int(links.unused_streams(1)[0]))
-        links.forget(stream)
-        return stream
-
-    def end_whole_episode(self, stream: int) -> None:
-        """Give the stream back, so that a step of the caller's would be the first on it."""
-        links = self.linked()
-        self._episode_stream, self._episode_head = stream, links.heads.item(stream)
-        links.forget(stream)
-
-    @contextlib.contextmanager
-    def streams_for(self, source: Steps) -> Iterator[Array]:
-        """Borrow an unused stream for each of the source's. Gives them by the source's numbers."""
-        used = np.bincount(
-            np.concatenate(source.storage.ring.stored(source.linked().streams))
-        ).nonzero()[0]
-        free = self.linked().unused_streams(len(used) + 1)
-        streams = np.zeros(len(source.links.heads), np.int64)
-        streams[used] = borrowed = free[free != self._episode_stream][: len(used)]
-        self.links.make_room(borrowed.max(initial=0))
-        self.links.forget(borrowed)
-        try:
-            yield streams
-        finally:  # The source's open episodes go no further here.
-            self.linked().known = NOTHING_KNOWN
-            self.links.forget(borrowed)
-
     def merge(self, source: Steps) -> Ids:
         """Store all of the source's steps, linked as they are there."""
-        theirs, ring = source.links, source.storage.ring
+        theirs, ring = source.linked(), source.storage.ring
 
         def write(steps: Step, slots: Array) -> None:
             follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
-            relations, first_id = (
-                np.where(follows, theirs.relations[slots], FIRST),
-                self.linked().linked,
-            )
-            ids = range(first_id, first_id + len(slots))
+            relations = np.where(follows, theirs.relations[slots], FIRST)
+            ids = range(self.storage.ring.next_id, self.storage.ring.next_id + len(slots))
+            self.linked()  # The last chunk, while it is still known.
             self.links.known = Known(ids, relations, theirs.places[slots])
             self.append_batch(steps, streams[theirs.streams[slots]])
 
-        with self.streams_for(source) as streams:
+        with self.borrowed.for_a_merge(self.linked, theirs) as streams:
             return merging.merge(self.storage, source.storage, write)
 
     def update(self, selection: Selection, values: Mapping[Any, Any]) -> None:
-        links, shared = self.links, self._parts().frames
-        for store, _, arrays in shared:
+        links = self.links
+        for store, _, arrays in self._parts().frames:
             store.before_write(len(selection.ids), arrays)
         with self.storage.trying():
             slots, leaves, assignments = write_back.plan(self.storage, selection, values)
         if any(in_observation(path) or path in FLAGS for path in leaves):
             self.linked()  # By the steps as they were appended.
+        shared = self._parts().frames
         assignments += [s.store.after_write_back() for s in shared if leaves.keys() & s.paths]
         flags = [leaves[flag] for flag in FLAGS if flag in leaves]
         cuts = slots[np.any(flags, 0)] if flags else slots[:0]
@@ -257,7 +224,7 @@ class Steps:
             at_once.run(at_once.prepare(assignments + (links.plan_cuts(cuts) if len(cuts) else [])))
 
     def clear(self) -> None:
-        links, self._reader.audit.due, self._episode_stream = self.linked(), 0, -1
+        links, self._reader.audit.due, self.borrowed = self.linked(), 0, BorrowedStreams()
         self.storage.clear()
         links.forget(slice(None))
         for store, _, arrays in self._parts().frames:
@@ -318,7 +285,8 @@ class Steps:
         return self._rows.to_state() | {
             "links": saved_links.to_state(self.linked()),
             "frames": {s.paths[0]: s.store.to_state(s.arrays) for s in self._parts().frames},
-            "marks": [self._reader.audit.widest_batch, self._episode_stream, self._episode_head],
+            "widest_batch": self._reader.audit.widest_batch,
+            "whole_episodes": self.borrowed.to_state(),
         }
 
     def load(self, state: Mapping[str, Any]) -> Finish:
@@ -330,8 +298,8 @@ class Steps:
         shared = self._parts().frames
         frame_finishers = [s.store.load(state["frames"][s.paths[0]], s.arrays) for s in shared]
         finish_links = saved_links.load(self.links, state["links"])
-        marks = [check_count("marks", mark, -1) for mark in state["marks"]]
-        self._reader.audit.widest_batch, self._episode_stream, self._episode_head = marks
+        self._reader.audit.widest_batch = check_count("widest_batch", state["widest_batch"], 0)
+        self.borrowed.load(state["whole_episodes"], self.storage.ring.next_id)
 
         def finish() -> None:
             finish_rows()
@@ -351,7 +319,8 @@ class Steps:
         return self._rows.upgraded(state) | {
             "links": saved_links.upgraded(state["links"], next_id, count),
             "frames": {frames.path_in("obs"): state["frames"] for frames in self._frames},
-            "marks": [0, -1, -1],
+            "widest_batch": 0,
+            "whole_episodes": BorrowedStreams().to_state(),
         }
 
 

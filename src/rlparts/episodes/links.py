@@ -145,9 +145,11 @@ class Links:
         if known is None:
             # Where the step before is gone, there is nothing to compare, and its flags decide.
             continues = steps.before_each(~ended, carried > 0)
-            relations = continues * np.uint8(CONTINUES - NEW_EPISODE) + np.uint8(NEW_EPISODE)
+            relations = np.full(count, CONTINUES, np.uint8)
+            relations[~continues] = NEW_EPISODE
             if joined is not None:
-                relations[steps.firsts] *= self.heads.take(steps.streams) != NO_STEP
+                newcomers = self.heads.take(steps.streams) == NO_STEP
+                relations[steps.before_each(np.zeros(count, bool), newcomers)] = FIRST
             wanted = continues if joined is None else continues & joined
             if len(resets := evidence.resets(before, own, wanted)):
                 relations[resets], continues[resets] = UNFLAGGED_RESET, False
