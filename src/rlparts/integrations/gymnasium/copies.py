@@ -43,6 +43,10 @@ def copy_batch(name: str, space: Any, batch: Any) -> Any:
 
 def copy_rows(name: str, batch: Any, count: int) -> Any:
     """Copy a batch that no space describes. Each field is an array or a list of `count` rows."""
+    if batch is None:
+        return None
+    if type(batch) is np.ndarray and batch.shape[:1] == (count,):  # Needs no walk.
+        return copy_value(batch)
 
     def copy_field(path: str, rows: Any) -> Any:
         shape = (len(rows),) if isinstance(rows, list) else tuple(getattr(rows, "shape", ()))

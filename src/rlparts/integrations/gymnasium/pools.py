@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ class _RowsByEnv:
 
     def put(self, env_ids: Array, batch: Any) -> None:
         root = self._root or Node.of(batch, batch_kind, self._name)
-        root.map(partial(self._put_field, env_ids), batch)
+        if batch is not None or root.kind is not NoneType:
+            root.map(partial(self._put_field, env_ids), batch)
         self._root = root
 
     def _put_field(self, env_ids: Array, path: str, rows: Any) -> None:
@@ -44,6 +46,9 @@ class _RowsByEnv:
         self._fields[path] = field
 
     def take(self, env_ids: Array) -> Any:
+        if not self._fields:
+            return None
+
         def take_field(path: str) -> Any:
             rows = self._fields[path].take(env_ids, 0)
             return list(rows) if rows.dtype.hasobject else rows
@@ -128,8 +133,8 @@ class PoolRecorder(BatchRecorder):
         real, next_obs = self._sort_rows(self._clocks[env_ids], clocks, obs, info)
         real &= self._acted[env_ids]
         outcome, stepped = [rewards, next_obs, terminated, truncated], env_ids
-        if not real.all():
-            (rows,) = real.nonzero()
+        (rows,) = real.nonzero()
+        if len(rows) < len(real):
             outcome, stepped = (
                 [take_rows(_as_arrays(part), rows) for part in outcome],
                 env_ids[rows],
