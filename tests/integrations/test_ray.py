@@ -525,6 +525,27 @@ def test_writers_whose_rows_are_gone_leave_nothing_in_the_shard(make):
     assert max(ray.get(inside(replay._cluster.actors[0], sizes))) <= 7
     assert returns(replay) == dict.fromkeys(range(26, 30), 1)
 
+    slow = replay.writer()  # The shard forgets it between its writes, and it never flushes.
+    for k in 0, 1:
+        with replay.writer() as writer:
+            writer.append_batch(walk(10, 19), streams=0)
+        slow.append_batch(walk(k, k + 1))
+        assert returns(replay)[k] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_writer_in_a_forked_process_says_that_it_cannot_work(make):
+    writer = make(shards=1).writer()
+    writer.append(0)
+    if not (pid := os.fork()):
+        try:
+            writer.append(1)
+        except RuntimeError as error:
+            os._exit(7 if "forked" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+
 
 def test_data_is_copied_at_the_call_and_comes_back_as_the_callers_own(make):
     replay, big = make(), np.ones((2, 2**16))  # Large enough for Ray's shared memory.
@@ -767,23 +788,18 @@ def test_writes_keep_their_order_through_a_crash_and_a_deadly_one_is_given_up(ma
     assert list(returns(replay).items())[12:] == [(21, 2), (22, 1)]
 
 
-def test_a_write_that_comes_before_its_turn_is_sent_again(make, monkeypatch):
-    replay, held, call = make(shards=1), [], Cluster.call
-    writer = replay.writer()
-
-    def swap_the_first_two(*arguments, **options):
-        if not held:
-            held.append(partial(call, *arguments, **options))
-            return ray.put(True)
-        monkeypatch.undo()
-        reply = call(*arguments, **options)
-        held[0]()
-        return reply
-
-    monkeypatch.setattr(Cluster, "call", swap_the_first_two)
-    with writer:
-        for x in range(4):
-            writer.append({"x": x})
+def test_writes_that_come_before_their_turn_are_sent_again(make, tmp_path, monkeypatch):
+    replay = make(shards=1)
+    (actor,), writer = replay._cluster.actors, replay.writer()
+    hold(actor, tmp_path / "gate")
+    with monkeypatch.context() as patch:  # The first write is held up, and the others overtake it.
+        patch.setattr(Cluster, "call", lambda *a, **k: inside(actor, lambda _: False))
+        writer.append({"x": 0})
+    for x in 1, 2, 3:
+        writer.append({"x": x})
+    (tmp_path / "gate").touch()
+    assert len(replay) == 0
+    writer.flush()
     assert everything(replay).data["x"].tolist() == [0, 1, 2, 3]
 
 

@@ -151,6 +151,12 @@ def test_fields_of_different_dtypes_join_unchanged_or_not_at_all():
         Mixture([holding([0]), other], [1, 1]).sample_batch(2)
 
 
+def test_what_on_sample_gives_must_have_a_row_for_each_id():
+    buffers = [holding([1, 2], on_sample=lambda data, rng: data["x"][None]) for _ in range(2)]
+    with pytest.raises(ValidationError, match="4 rows on its first axis"):
+        Mixture(buffers, [1, 1]).sample_batch(4)
+
+
 def test_nested_and_object_fields_stay_with_their_rows():
     buffers = [ReplayBuffer(9), ReplayBuffer(9)]
     for k in range(4):

@@ -181,6 +181,16 @@ def test_writers_raise_and_tidy_up_if_the_learner_dies(context):
         assert not [name for name in os.listdir(directory) if name.startswith("rlparts")]
 
 
+def test_forks_do_not_disturb_a_buffer_in_files(tmp_path):
+    buffer = EpisodeBuffer(500, scratch_dir=tmp_path)
+    with Inbox(buffer) as inbox:
+        workers.walk(inbox.writer(), 0, 5)
+        inbox.flush()
+        tasks = [(inbox.writer(), worker, 100) for worker in (1, 2)]
+        through_processes(multiprocessing.get_context("fork"), workers.walk, tasks)
+    assert walked(buffer, 3).tolist() == [5, 100, 100]
+
+
 def test_a_forked_inbox_gives_writers_and_nothing_else():
     def child():
         with pytest.raises(RuntimeError, match="forked copy"):

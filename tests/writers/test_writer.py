@@ -66,6 +66,7 @@ ROWS = {
     "list of floats": lambda x: {"floats": [x / 2, 1.0]},
     "key order": lambda x: {"a": x, "b": -x} if x % 2 else {"b": -x, "a": x},
     "text": lambda x: {"x": x, "note": "odd" if x % 2 else None},
+    "none": lambda x: {"x": x, "nothing": None},
     "huge": lambda x: {"x": 2**63 + x},
     "other byte order": lambda x: {"x": np.full(2, x, ">i4")},
     "step": lambda x: Step(x, 0, 1.0, x + 1, False),
@@ -205,6 +206,22 @@ def test_a_subclass_gets_the_calls_and_objects_that_the_writer_got():
         writer.extend([step(1, 3)], priorities=[5])
     assert seen == [float] * 4 and lengths(buffer) == [4, 4, 3, 3, 2, 2, 1, 1]
     assert buffer.get_priorities([6, 7]).tolist() == [5, 5]
+
+
+def test_a_subclass_may_take_what_a_plain_buffer_would_not():
+    class Longest(ReplayBuffer):
+        def append(self, transition):
+            return super().append(np.stack([max(transition, key=len)]))
+
+    with pytest.raises(ValidationError, match="shape"), Inbox(Longest(5)) as inbox:
+        writer = inbox.writer()
+        writer.append([np.ones(2)])
+        writer.append([np.ones(3)])
+        with pytest.raises(ValidationError, match="shape"):
+            writer.append([np.ones(2)])
+        for _ in range(2):
+            writer.append([np.ma.masked_all(1), np.zeros(2), np.zeros(1, complex)])
+    assert len(inbox) == 3
 
 
 def test_the_learner_can_append_too_and_two_inboxes_can_share_a_buffer():
@@ -539,6 +556,33 @@ def test_options_and_batches_that_can_never_be_met_are_refused_at_once():
             inbox.min_rows = 2
         with pytest.raises(TypeError, match="writer"):
             pickle.dumps(inbox)
+
+
+def test_a_class_that_the_inbox_cannot_load_is_refused_each_time(monkeypatch):
+    buffer = ReplayBuffer(5, sampler=Gated())
+    buffer.append(Pair(0, 0))
+    with pytest.raises(AttributeError, match="Pair"), Inbox(buffer) as inbox:
+        writer = inbox.writer()
+        writer.append(Pair(0, 0))
+        for _ in range(2):
+            writer.flush()
+            hold(buffer)
+            writer.append(Pair(0.5, 0))
+            with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="Pair"):
+                patch.delattr(sys.modules[__name__], "Pair")
+                buffer.sampler.gate.set()
+                writer.flush()
+            buffer.sampler.gate.clear()
+            buffer.sampler.entered.clear()
+    assert len(buffer) == 2
+
+
+def test_a_long_temporary_directory_does_no_harm(tmp_path, monkeypatch):
+    (directory := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(directory))
+    with Inbox(ReplayBuffer(5)) as inbox:
+        inbox.writer().append(0)
+    assert len(inbox) == 1
 
 
 def test_nothing_is_left_behind(monkeypatch):

@@ -6,19 +6,23 @@ in `[B, T]` ids stays -1.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlparts.nest import Node, batch_kind, map_leaves, name_of
-from rlparts.replay import write_back
+from rlparts.replay import fast_path, write_back
 from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.fields import count_rows
+from rlparts.replay.forms import Form, take_apart
 from rlparts.replay.priorities import check_errors
 from rlparts.replay.ring import PADDING
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler, Uniform
 from rlparts.validation import Array, as_array, as_integers, check_instance, invalid, require
+
+_builder = functools.lru_cache(16)(fast_path.builder)
 
 
 def rows_needed(sampler: Sampler, batch_size: int, capacity: int, sources: int = 1) -> int:
@@ -122,6 +126,8 @@ class Joiner:
     def __init__(self, sources: str) -> None:
         self._sources = sources
         self._dtypes: dict[str, np.dtype[Any]] = {}
+        # The structure of parts with these forms, which are known to need only concatenating.
+        self._plain: dict[tuple[Form, ...], Node] = {}
 
     def join(self, parts: Sequence[Batch[Any]], rng: np.random.Generator) -> Batch[Any]:
         """Give one new batch that has the rows of all `parts`, in random order.
@@ -129,27 +135,41 @@ class Joiner:
         Raises:
             ValidationError: The parts differ in their fields or shapes.
         """
-        order = rng.permutation(sum(len(part.ids) for part in parts))
-
-        def join_field(path: str, *fields: Array) -> Array:
-            return self._concatenate(path, fields).take(order, 0)
-
         data, ids, weights = zip(*parts, strict=True)
-        return Batch(
-            Node.of(data[0], batch_kind).map(join_field, *data),
-            join_field("Batch.ids", *ids),
-            np.concatenate(weights).take(order),
-        )
+        all_weights = np.concatenate(weights)
+        order = rng.permutation(len(all_weights))
+        pieces = [take_apart(nest, batch=True) or ((), []) for nest in data]
+        forms, fields = zip(*pieces, strict=True)
+        if root := self._plain.get(forms):
+            columns = [np.concatenate(field).take(order, 0) for field in zip(*fields, strict=True)]
+            joined = _builder(root)(*columns)
+        else:
+            root = Node.of(data[0], batch_kind)
+            joined = root.map(functools.partial(self._join_field, order), *data)
+            widest = [self._dtypes[path] for path in root.field_paths()]
+            if len(set(forms)) == 1 and [field.dtype for field in fields[0]] == widest:
+                self._plain[forms] = root
+        if len({each.shape[1:] for each in ids}) > 1:
+            raise invalid(f"ids across {self._sources}", "one shape", "several", "Use one view.")
+        return Batch(joined, np.concatenate(ids).take(order, 0), all_weights.take(order))
 
-    def _concatenate(self, path: str, fields: Sequence[Array]) -> Array:
+    def _join_field(self, order: Array, path: str, *parts: Any) -> Array:
+        name = f"{name_of(path)} across {self._sources}"
+        arrays = [part if type(part) is np.ndarray else as_array(name, part) for part in parts]
+        if (rows := sum(count_rows(name, array) for array in arrays)) != len(order):
+            raise invalid(name, f"{len(order)} rows on its first axis", str(rows))
+        return self._concatenate(path, name, arrays).take(order, 0)
+
+    def _concatenate(self, path: str, name: str, fields: Sequence[Array]) -> Array:
         dtype, shape = self._dtypes.setdefault(path, fields[0].dtype), fields[0].shape[1:]
         if all(field.dtype == dtype and field.shape[1:] == shape for field in fields):
             return np.concatenate(fields)
         # A buffer knows how to hold all these values unchanged, or why nothing can.
         widest = np.result_type(dtype, *fields)
-        rows, name = sum(map(len, fields)), f"{name_of(path)} across {self._sources}"
+        rows = sum(map(len, fields))
         buffer: ReplayBuffer[Any] = ReplayBuffer(rows)
         for field in (np.zeros((1, *shape), widest), *fields):
             buffer.append_batch({name: field})
-        self._dtypes[path] = widest
+        if widest != dtype:
+            self._dtypes[path], self._plain = widest, {}
         return np.asarray(buffer.get(np.arange(1, rows + 1))[name])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +52,15 @@ def _to_shares(shares: Sequence[float] | Array) -> tuple[float, ...]:
 def _one_share_a_buffer(mixture: Mixture, field: object, shares: tuple[float, ...]) -> None:
     if len(shares) != len(mixture.buffers):
         raise invalid("shares", f"{len(mixture.buffers)}, one for each buffer", str(len(shares)))
+
+
+@functools.lru_cache(16)
+def _quotas(shares: tuple[float, ...], batch_size: int) -> tuple[list[float], tuple[int, ...]]:
+    """Give the running totals of the shares' rows from 0, and each share's rows rounded up."""
+    ends = [round(total * batch_size, 6) for total in itertools.accumulate(shares, initial=0)]
+    return ends, tuple(
+        math.ceil(round(stop - start, 6)) for start, stop in itertools.pairwise(ends)
+    )
 
 
 @attrs.define(slots=False, eq=False)
@@ -128,21 +139,18 @@ class Mixture(Subclassable):
             rehearse_update(*update)
         return sum(buffer.update(own, picked) for buffer, own, picked in updates)
 
-    def _share_out(self, batch_size: int) -> list[int]:
+    def _share_out(self, batch_size: int) -> Sequence[int]:
         """Lay the shares end to end, and cut at whole numbers after one random shift."""
-        ends, total = [], 0.0
-        for index, (buffer, share) in enumerate(zip(self.buffers, self.shares, strict=True)):
-            most = int(share * batch_size + 1 - 1e-9)
-            if most and buffer.count_drawable() < rows_needed(
-                buffer.sampler, most, buffer.capacity
-            ):
+        ends, largest = _quotas(self.shares, batch_size)
+        for index, buffer in enumerate(self.buffers):
+            most, drawable = largest[index], buffer.count_drawable()
+            if drawable < most and drawable < rows_needed(buffer.sampler, most, buffer.capacity):
                 expected = f"enough rows to draw for its share of {most}"
-                raise invalid(f"buffers[{index}]", expected, str(buffer.count_drawable()))
-            total += share * batch_size
-            ends.append(round(total, 6))
+                raise invalid(f"buffers[{index}]", expected, str(drawable))
+        if sum(largest) == batch_size:
+            return largest
         shift = self.rng.random()
-        cuts = [0, *(int(end + shift) for end in ends)]
-        return [stop - start for start, stop in itertools.pairwise(cuts)]
+        return [int(stop + shift) - int(start + shift) for start, stop in itertools.pairwise(ends)]
 
     def _check_ids(self, ids: Any) -> Array:
         issued = [buffer.stored_ids().stop for buffer in self.buffers]

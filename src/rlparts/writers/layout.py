@@ -4,36 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
-from rlparts.nest import Node, batch_kind, container_kind, keys_of, values_of
-from rlparts.validation import REAL_DTYPES, Array, ValidationError, as_array
-from rlparts.writers.write import Write, is_tensor
-
-Part: TypeAlias = Array | np.generic  # Either has its bytes in one piece.
-Form: TypeAlias = tuple[Any, ...]
-Pieces: TypeAlias = tuple[Form, list[Part]]
-
-_AS_NUMPY = {bool: np.bool_, int: np.int64, float: np.float64}
-_NUMPY_SCALARS = frozenset(dtype.type for dtype in REAL_DTYPES)
-
-
-def take_apart(nest: Any, batch: bool) -> Pieces | None:
-    """Give the form and the leaves of a transition or a batch, or None unless all are numbers.
-
-    Two nests have equal forms if they differ only in their values and their number of rows. This
-    walks in the order of `rlparts.nest`, but names no paths, and so takes a fifth of the time.
-    """
-    form: list[Any] = []
-    parts: list[Part] = []
-    try:
-        _collect((nest,), form, parts, batch, top=True)
-    except (TypeError, OverflowError, RecursionError, ValidationError):
-        return None
-    return tuple(form), parts
+from rlparts.nest import Node, batch_kind
+from rlparts.replay.forms import Part, Pieces
+from rlparts.validation import REAL_DTYPES, Array
+from rlparts.writers.write import Write
 
 
 def stack(rows: Iterable[Pieces | None]) -> Pieces | None:
@@ -47,36 +27,6 @@ def stack(rows: Iterable[Pieces | None]) -> Pieces | None:
     if len(forms) != 1:
         return None
     return forms.pop(), [part for field in zip(*parts, strict=True) for part in field]
-
-
-def _collect(
-    values: Iterable[Any], form: list[Any], parts: list[Part], batch: bool, top: bool = False
-) -> None:
-    for value in values:
-        kind = type(value)
-        form.append(kind)
-        if kind is np.ndarray:
-            form += value.dtype, value.shape[batch:]
-            parts.append(value if value.flags.c_contiguous else value.copy())
-        elif kind in _AS_NUMPY:
-            parts.append(_AS_NUMPY[kind](value))
-        elif kind in _NUMPY_SCALARS:
-            parts.append(value)
-        elif kind is dict:
-            form.append(tuple(value))
-            _collect(value.values(), form, parts, batch)
-        elif isinstance(value, tuple) or (kind is list and top):
-            form.append(len(value))
-            _collect(value, form, parts, batch)
-        elif kind is list and len(kinds := set(map(type, value))) == 1 and kinds <= set(_AS_NUMPY):
-            _collect((np.array(value, _AS_NUMPY[kinds.pop()]),), form, parts, batch)
-        elif is_tensor(value):
-            _collect((as_array("transition", value),), form, parts, batch)
-        elif container_kind(value) not in (None, list):
-            form.append(keys := keys_of(value))
-            _collect(values_of(value, keys), form, parts, batch)
-        else:
-            raise TypeError("not a number")
 
 
 class _Column(NamedTuple):
@@ -111,6 +61,9 @@ class Layout:
         dtypes = dict(zip(root.field_paths(), (part.dtype for part in parts), strict=True))
         has_streams, has_priorities = write.streams is not None, write.priorities is not None
         flags = [dtypes["terminated"], dtypes["truncated"]] if has_streams else []
+        nones = {node.path for node in root.walk() if node.kind is NoneType}
+        if nones - ({"extras"} if has_streams else set()):  # Any other None is a field of objects.
+            return None
         if not REAL_DTYPES.issuperset(dtypes.values()) or any(flag.kind != "b" for flag in flags):
             return None
         shapes = [(part.dtype, part.shape[batch:]) for part in parts]

@@ -35,15 +35,15 @@ class Sender:
 
     def send(self, write: Write, packed: Packed | None, unusual: bool) -> None:
         """Commit `write`. After an `unusual` one, the next call waits for the buffer's verdict."""
-        if self._connection is None:
-            self._connection = _Connection(self.address, self.timeout)
+        if (connection := self._connection) is None:
+            connection = self._connection = _Connection(self.address, self.timeout)
             _connected.add(self)
-        self._connection.send(write, packed, unusual, self.timeout)
+        connection.send(write, packed, unusual, self.timeout)
 
     def flush(self) -> None:
         """Wait until every write so far is stored, and raise what the buffer has refused."""
-        if self._connection is not None:
-            self._connection.ask(self.timeout)
+        if connection := self._connection:
+            connection.ask(self.timeout)
 
 
 def hang_up(address: str) -> None:
@@ -93,7 +93,7 @@ class _Connection:
         while not self._commit(count * wire.MAX_LAYOUTS + number, parts, timeout):
             self.ask(timeout)
         self._rows_allowed -= write.rows
-        self._in_doubt = unusual
+        self._in_doubt = unusual or new_layout is not None
         if new_layout:
             self._numbers[new_layout] = len(self._numbers) + 1
 
@@ -153,6 +153,7 @@ class _Connection:
                 self._rows_allowed = answer.rows_allowed
                 self._in_doubt = answer.number < self._requests
                 if refusal := answer.refusal.rstrip(b"\0").decode(errors="ignore"):
+                    self._numbers.clear()  # It may have been unable to unpickle a layout.
                     kind = ValidationError if answer.bad_input else RuntimeError
                     raise kind(f"{refusal} (In an earlier write, which was not stored.)")
 

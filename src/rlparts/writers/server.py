@@ -19,6 +19,7 @@ from rlparts.writers.line import Line
 from rlparts.writers.receiver import Receiver
 
 FIRST_STREAM = 2**14  # Those below are left to whoever appends to the buffer directly.
+_LONGEST_DIRECTORY = 80  # In bytes. The path of a socket can have only 103.
 
 # After a round with little to store the thread naps, unless a writer asks for something. Rows then
 # come in larger batches, and the learner is interrupted less often.
@@ -48,7 +49,8 @@ class Server:
         self._calls = self._calls_served = 0  # Of `wake`.
         self.writers_wait, self.running = False, True
         with contextlib.ExitStack() as resources, wire.no_forks:
-            directory = tempfile.mkdtemp(prefix="rlparts-")
+            too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_DIRECTORY
+            directory = tempfile.mkdtemp(prefix="rlparts-", dir="/tmp" if too_long else None)
             resources.callback(shutil.rmtree, directory, ignore_errors=True)
             ends = socket.socket(socket.AF_UNIX), *socket.socketpair()
             for end in ends:

@@ -112,15 +112,15 @@ class Rehearsal:
         self._terms = terms
         self._buffer: ReplayBuffer[Any] | None = None
         self._spec = dict.fromkeys(terms.object_paths, object)
-        self._most_envs = 1
+        self._most_envs, self._useful = 1, True
 
     def check(self, write: Write) -> bool:
         """Tell whether `write` is unlike those before it, so that the real buffer may refuse it.
 
         Raises:
-            ValidationError: Not even an empty buffer would take it.
+            ValidationError: Not even an empty buffer would take it, and no subclass has a say.
         """
-        if self._terms.overridden or not write.rows or isinstance(write.data, ReplayBuffer):
+        if not self._useful or not write.rows or isinstance(write.data, ReplayBuffer):
             return False
         write = write._replace(priorities=None, streams=None if write.streams is None else 0)
         if self._buffer is not None:
@@ -131,7 +131,12 @@ class Rehearsal:
                 pass  # The earlier writes may have been the wrong ones.
         kind = EpisodeBuffer if self._terms.episodes else ReplayBuffer
         empty = kind(1, spec=self._spec)
-        write.apply(empty)
+        try:
+            write.apply(empty)
+        except ValidationError:
+            if not self._terms.overridden:
+                raise
+            self._useful = False  # The subclass may take input that no plain buffer would.
         self._buffer = empty
         return True
 

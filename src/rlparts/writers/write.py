@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.forms import is_tensor
 from rlparts.validation import Array, as_array, invalid
 
 
@@ -33,22 +34,16 @@ class Write(NamedTuple):
     def apply(self, buffer: ReplayBuffer[Any]) -> None:
         """Make the call on `buffer`."""
         call = getattr(buffer, self.method)
-        keywords: dict[str, Any] = (
-            {} if self.priorities is None else {"priorities": self.priorities}
-        )
-        if self.streams is not None:
-            keywords["streams" if self.method == "append_batch" else "stream"] = self.streams
+        keywords = {} if self.priorities is None else {"priorities": self.priorities}
+        streams = () if self.streams is None else (self.streams,)
         if self.method == "append_episode":
             call(**self.data, **keywords)
         elif self.method == "end_episode":
-            call(**keywords)
+            call(*streams)
+        elif self.method == "append" and streams:
+            call(self.data, stream=self.streams)  # As the buffer itself calls an override.
         else:
-            call(self.data, **keywords)
-
-
-def is_tensor(value: Any) -> bool:
-    """Whether this is an array of another library than NumPy."""
-    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
+            call(self.data, *streams, **keywords)
 
 
 class Portable(pickle.Pickler):

@@ -16,20 +16,16 @@ from rlparts.episodes.step import check_step
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.bulk import check_many
 from rlparts.replay.fields import count_rows
-from rlparts.validation import (
-    as_integers,
-    check_count,
-    check_flag,
-    check_shape,
-    require,
-)
-from rlparts.writers.layout import Form, Layout, Packed, Pieces, stack, take_apart
+from rlparts.replay.forms import Form, Pieces, take_apart
+from rlparts.validation import as_integers, check_count, check_flag, check_shape, invalid, require
+from rlparts.writers.layout import Layout, Packed, stack
 from rlparts.writers.ratio import check_positive
 from rlparts.writers.terms import Rehearsal, Terms
 from rlparts.writers.write import Portable, Write
 
 _MAX_LAYOUTS = 64  # Rows of ever new shapes go the slow way, and take no more memory.
 _alive: weakref.WeakSet[Writer] = weakref.WeakSet()
+_inherited: list[Transport] = []  # Kept, since freeing Ray's objects in a forked child can hang.
 
 
 class Transport(Protocol):
@@ -99,8 +95,10 @@ class Writer:
         """
         streams = self._check_stream(stream)
         if isinstance(transitions, ReplayBuffer):
+            if streams:
+                raise invalid("stream", "none for a merge, which keeps its episodes", str(streams))
             priorities = self._terms.check_priorities("extend", priorities, len(transitions))
-            self._send(Write("extend", transitions, len(transitions), streams, priorities), None)
+            self._send(Write("extend", transitions, len(transitions), None, priorities), None)
             return
         rows: Any = check_many(transitions)
         if not isinstance(rows, list | tuple):  # A generator may reuse its arrays.
@@ -195,10 +193,9 @@ class Writer:
         return stream if self._terms.episodes else None
 
     def _take_apart(self, nest: Any, batch: bool = False) -> Pieces | None:
-        terms = self._terms
-        if terms.overridden or terms.object_paths:
+        if self._terms.overridden or self._terms.object_paths:
             return None  # The buffer may want the very objects, and not their numbers.
-        return take_apart(nest[:-1] if terms.episodes and nest.extras is None else nest, batch)
+        return take_apart(nest, batch)
 
     def _send(self, write: Write, pieces: Pieces | None) -> None:
         """Check and deliver `write`. If it has only numbers, `pieces` are those of its data."""
@@ -229,6 +226,7 @@ def _check_streams(streams: Any, rows: int) -> Any:
 
 def _part_from_the_parent() -> None:
     for writer in list(_alive):
+        _inherited.append(writer._transport)
         Writer.__init__(writer, writer._terms, copy.copy(writer._transport))
 
 

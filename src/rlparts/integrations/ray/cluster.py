@@ -13,7 +13,9 @@ import attrs
 from rlparts.integrations.ray.shard import Status, ray
 from rlparts.writers.ratio import Counts, Ratio
 
-_IMPORTED_IN = os.getpid()
+_forked_from_ray: list[bool] = []  # For each fork that led to this process.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forked_from_ray.append(ray.is_initialized()))
 
 
 class Unanswered(TimeoutError):
@@ -24,7 +26,7 @@ def connected() -> Any:
     """Give the `ray` module, which would start a cluster of its own if it were used without one."""
     if not ray.is_initialized():
         raise RuntimeError("Ray is not initialised. Connect to your cluster with ray.init first.")
-    if os.getpid() != _IMPORTED_IN:
+    if any(_forked_from_ray):
         raise RuntimeError("Ray does not work in a forked process. Use a Ray task, or an Inbox.")
     return ray
 

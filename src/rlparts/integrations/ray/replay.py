@@ -286,7 +286,7 @@ class ShardedReplay(Paced):
         if not isinstance(self.sampler, Uniform):
             # Stratified: each shard gets its share, rounded up or down at random.
             ends = shares.cumsum()
-            cuts = ends / ends[-1] * size + self.rng.random((batches, 1))
+            cuts: Array = ends / ends[-1] * size + self.rng.random((batches, 1))
             return np.diff(cuts.astype(int).clip(max=size), prepend=0)
         ends, draw = rows.cumsum(), Uniform(self.sampler.replace).draw
         drawn = [draw(int(ends[-1]), size, self.rng, None)[0] for _ in range(batches)]

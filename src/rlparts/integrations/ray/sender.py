@@ -10,9 +10,10 @@ import numpy as np
 
 from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch, new_token
 from rlparts.integrations.ray.shard import Status, Ticket, ray
+from rlparts.replay.forms import is_tensor
 from rlparts.validation import ValidationError
 from rlparts.writers.layout import Packed
-from rlparts.writers.write import Portable, Write, is_tensor
+from rlparts.writers.write import Portable, Write
 
 _INLINE_BYTES = 100_000  # Ray sends less than this with the call, and more through its store.
 
@@ -69,20 +70,24 @@ class Sender:
         self._settle(0)
 
     def _post(self, number: int, payload: Any) -> _Pending:
-        ticket = Ticket(
-            str(self._name), number, self._pending[0].number if self._pending else number
-        )
+        oldest = self._pending[0].number if self._pending else number
+        ticket = Ticket(str(self._name), number, oldest)
         reply = self._cluster.call(self._shard, "write", ticket, payload, token=self._name + number)
         return _Pending(number, payload, reply)
 
     def _settle(self, keep: int) -> None:
-        """Wait for the oldest writes, until only `keep` are under way."""
-        while len(self._pending) > keep:
+        """Deal with the replies that are in, and wait for more until only `keep` are missing."""
+        while self._pending:
+            due = len(self._pending) > keep
+            if not due and not connected().wait([self._pending[0].reply], timeout=0)[0]:
+                return
             try:
                 stored = fetch(self._pending[0].reply, self.timeout)
             except Unanswered:
                 raise
             except Exception as error:
+                if not due:  # Which call raises should not depend on timing.
+                    return
                 place = f"(In the write {len(self._pending)} before this call.)"
                 self._pending.popleft()
                 if isinstance(error.__cause__, ray.exceptions.RayTaskError):
