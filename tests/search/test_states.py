@@ -84,7 +84,14 @@ def below_the_root(first, second):
 @pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
 def test_a_wider_dtype_loses_nothing(library):
     array = pytest.importorskip(library).asarray
-    assert below_the_root(array([0]), array([0.5])).tolist() == [0.5]
+    assert below_the_root(array(np.int8([0])), array([300])).tolist() == [300]
+    assert below_the_root(array(np.float16([0])), array([2049.0])).tolist() == [2049]
+    if library == "numpy":
+        assert below_the_root(array([0]), array([0.5])).tolist() == [0.5]
+        assert below_the_root(array(["a"]), array(["abc"])).tolist() == ["abc"]
+    else:  # These would round the integers to the floats' precision.
+        with pytest.raises(ValidationError, match="states: expected dtype"):
+            below_the_root(array([2049]), array(np.float16([0])))
 
 
 @pytest.mark.parametrize(
@@ -94,6 +101,8 @@ def test_a_wider_dtype_loses_nothing(library):
         ({"a": [1]}, {"b": [1]}, r"states: expected what the roots have \(states.a\)"),
         ({"a": np.ones((1, 2))}, {"a": np.ones((1, 1))}, r"states.a: expected shape \(1, 2\)"),
         (["a"], ["b", "c"], "states: expected shape"),
+        (np.int64([0]), np.uint64([2**63 + 1]), "states: expected dtype int64"),
+        (np.int64([0]), np.array(["a"]), "states: expected dtype int64"),
         (["a"], np.ones(1), "states: expected a list"),
     ],
 )

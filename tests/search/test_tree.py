@@ -244,6 +244,13 @@ def test_a_gumbel_move_has_its_noise_times_the_temperature():
     assert tree.move([0, 0.4, 1]).tolist() == [0, 0, 1]
 
 
+@pytest.mark.parametrize("c_scale", [0, 0.1])
+def test_before_any_simulation_the_gumbel_policy_is_the_prior(c_scale):
+    rule = GumbelRule(c_scale=c_scale)
+    tree = SearchTree([[9, 1, 3]], [1], simulations=1, legal_mask=[[0, 1, 1]], rule=rule)
+    assert_allclose(tree.policy(), [[0, 0.25, 0.75]])
+
+
 def test_a_faulty_rule_is_named_and_the_search_can_go_on():
     class Faulty(PUCT):
         fault = None

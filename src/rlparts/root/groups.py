@@ -14,7 +14,7 @@ from rlparts.validation import Array
 
 
 class Groups(NamedTuple):
-    """Says which group each value is in."""
+    """Says which group each value is in. No group is empty."""
 
     sizes: Array  # [N]
     owners: Array  # [E], ascending.

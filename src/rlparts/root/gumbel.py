@@ -155,7 +155,7 @@ def q_gains(
     high, low = groups.greatest(gains), groups.least(gains)
     # The gain of 0 widens the range wherever an action is not listed.
     span = np.where(groups.sizes < actions, np.maximum(high, 0) - np.minimum(low, 0), high - low)
-    scale = (c_visit + groups.greatest(visits, 0)) * c_scale / np.maximum(span, 1e-8)
+    scale = (c_visit + groups.greatest(visits)) * c_scale / np.maximum(span, 1e-8)
     gains *= groups.spread(scale)
     return Gains(gains, high * scale)
 

@@ -135,8 +135,7 @@ class Forest:
     def open(self, nodes: Array, slots: Array, ranks: Array | None = None) -> Array:
         """Make an edge of one slot of each node. A node that repeats has `ranks` 0, 1, 2, ..."""
         new = slice(self.edge_count, self.edge_count + len(nodes))
-        if new.stop > len(self.edges.prior):
-            self._grow_edges(new.stop + new.stop // 2)
+        self.reserve(len(nodes))
         edges, table, ids = self.edges, self.nodes, np.arange(new.start, new.stop)
         rows = nodes * self.slots.weight.shape[1]
         cells = rows + slots
@@ -275,7 +274,9 @@ class Forest:
         old_nodes = self.edges.child[kept[inner]]
 
         width, room = self.slots.weight.shape[1], len(tops) * simulations
-        new = Forest(len(tops), self.actions, width, len(inner) + room, len(kept) + 2 * room)
+        new = Forest(
+            len(tops), self.actions, width, len(inner) + room, len(kept) + 2 * (room + len(tops))
+        )
         new.edge_count, new.node_count = len(kept), len(inner)
         _copy_rows(self.edges, kept, new.edges)
         _copy_rows(self.nodes, old_nodes, new.nodes)
@@ -289,11 +290,14 @@ class Forest:
         new.slots.edges[: len(inner)] = edge_ids.take(new.slots.edges[: len(inner)])
         return new, Places(inner, np.concatenate(levels).take(inner)), old_nodes
 
-    def _grow_edges(self, count: int) -> None:
-        grown = allocate(lambda: EdgeTable.blank(count), f"{count:,} edges")
-        for old, new in zip(self.edges, grown, strict=True):
-            new[: self.edge_count] = old[: self.edge_count]
-        self.edges = grown
+    def reserve(self, count: int) -> None:
+        """Make sure that `count` more edges can be opened."""
+        if self.edge_count + count > len(self.edges.prior):
+            size = (self.edge_count + count) * 3 // 2
+            grown = allocate(lambda: EdgeTable.blank(size), f"{size:,} edges")
+            for old, new in zip(self.edges, grown, strict=True):
+                new[: self.edge_count] = old[: self.edge_count]
+            self.edges = grown
 
     def _widen(self, width: int) -> None:
         (capacity, old_width), used = self.slots.weight.shape, self.node_count

@@ -132,9 +132,10 @@ class GumbelRule(EdgeRule):
         return moves
 
     def _root_gains(self, roots: Nodes) -> Floats:
-        visited = roots.visits > 0
-        edges = Edges.of(roots, visited)
-        return per_action(visited, self._gains(edges, edges.priors + LEAST_PRIOR).per_action)
+        listed = roots.visits > 0
+        listed[:, 0] = True  # So that a root with no visits has an edge too.
+        edges = Edges.of(roots, listed)
+        return per_action(listed, self._gains(edges, edges.priors + LEAST_PRIOR).per_action)
 
     def _gains(self, edges: Edges, priors: Floats) -> Gains:
         return q_gains(

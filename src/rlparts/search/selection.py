@@ -76,6 +76,7 @@ class Selection:
     def record(self, path: Array, found: Outcomes) -> None:
         """Finish the simulation along `path`. The forest has its new nodes staged."""
         forest = self.forest
+        forest.reserve(2 * forest.roots)  # First, as nothing after it can fail.
         self.path, self.remaining = None, self.remaining - 1
         edges, levels = self._stale = forest.back_up(path, found)
         new_edges = forest.attach(path[-1], found)

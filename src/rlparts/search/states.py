@@ -30,6 +30,13 @@ class _Pool:
         """Give `leaf` in the form that `write` takes, or None if it is of another kind."""
         return np.asarray(leaf) if isinstance(leaf, np.ndarray) or _is_jax(leaf) else None
 
+    def can_widen(self, leaf: Any) -> bool:
+        """Say whether some dtype holds both the stored values and those of `leaf` as they are."""
+        kinds = {self.rows.dtype.kind, leaf.dtype.kind}
+        if kinds == {"i", "u"}:  # With uint64, NumPy would make floats of both.
+            return np.result_type(self.rows, leaf).kind == "i"
+        return kinds <= set("biufc") or kinds in ({"U"}, {"S"})
+
     def resized(self, count: int, kept: Array) -> _Pool:
         """Give a pool of `count` rows that starts with the rows `kept`."""
         rows = np.zeros((count, *self.rows.shape[1:]), self.rows.dtype)
@@ -61,6 +68,9 @@ class _TorchPool(_Pool):
     def accept(self, leaf: Any) -> Any:
         return leaf.detach() if _is_torch(leaf) else None
 
+    def can_widen(self, leaf: Any) -> bool:
+        return bool(leaf.is_floating_point() == self.rows.is_floating_point())
+
     def resized(self, count: int, kept: Array) -> _Pool:
         torch = sys.modules["torch"]
         with torch.inference_mode(False):  # Or it could be written in inference mode alone.
@@ -84,6 +94,12 @@ class _JaxPool(_Pool):
 
     def accept(self, leaf: Any) -> Any:
         return leaf if isinstance(leaf, np.ndarray) or _is_jax(leaf) else None
+
+    def can_widen(self, leaf: Any) -> bool:
+        jnp = sys.modules["jax"].numpy
+        families = jnp.floating, jnp.signedinteger, jnp.unsignedinteger
+        dtypes = self.rows.dtype, leaf.dtype
+        return any(all(jnp.issubdtype(dtype, family) for dtype in dtypes) for family in families)
 
     def resized(self, count: int, kept: Array) -> _Pool:
         # Each new shape costs a compilation, so sizes are rounded up to powers of two.
@@ -170,6 +186,8 @@ class States:
                 raise invalid(path, f"{pool.kind}, as at the roots", describe(given))
             if leaf.shape != shape:
                 raise invalid(path, f"shape {shape}", f"shape {tuple(leaf.shape)}")
+            if leaf.dtype != pool.rows.dtype and not pool.can_widen(leaf):
+                raise invalid(path, f"dtype {pool.rows.dtype}, as at the roots", str(leaf.dtype))
             accepted.append((pool, leaf))
         for pool, leaf in accepted:
             pool.write(start, leaf)

@@ -108,7 +108,7 @@ class SearchTree(Subclassable):
         legal, shares = legal_priors(priors, legal_mask, np.arange(0), self._lenient())
 
         capacity, width = roots * (simulations + 1), int(legal.counts.max(initial=1))
-        forest = Forest(roots, actions, width, nodes=capacity, edges=2 * capacity)
+        forest = Forest(roots, actions, width, nodes=capacity, edges=2 * (capacity + roots))
         forest.stage(legal, shares)
         self._states = States.of_roots(states, roots, capacity)
         self._selection = self._start(forest, forest.add_roots(values), simulations)
