@@ -6,10 +6,11 @@ of the time of `reduceat` or of a reduction over a last axis.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlparts.root.legal import sum_actions
 from rlparts.validation import Array
 
 
@@ -45,3 +46,25 @@ class Groups(NamedTuple):
         result.fill(start)
         operation.at(result, self.owners, values)
         return result
+
+
+class OneGroup(NamedTuple):
+    """`Groups` for a lone root. Its `[N]` arrays are plain numbers, which cost less to use."""
+
+    sizes: int
+
+    def spread(self, per_group: Any) -> Any:
+        """Give the number itself, which broadcasts."""
+        return per_group
+
+    def total(self, values: Array) -> Any:
+        """Sum `[E]`."""
+        return sum_actions(values)
+
+    def greatest(self, values: Array) -> Any:
+        """Give the greatest of `[E]`."""
+        return values.item(values.argmax())
+
+    def least(self, values: Array) -> Any:
+        """Give the least of `[E]`."""
+        return values.item(values.argmin())

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlparts.randomness import Seed, to_generator
-from rlparts.root.groups import Groups
+from rlparts.root.groups import Groups, OneGroup
 from rlparts.root.legal import (
     BOUNDED,
     LARGE,
@@ -122,12 +122,12 @@ class Gains(NamedTuple):
 
 
 def q_gains(
-    groups: Groups,
+    groups: Groups | OneGroup,
     priors: Floats,
     visits: Floats,
     q_values: Floats,
-    values: Floats,
-    node_visits: Floats,
+    values: Floats | float,
+    node_visits: Floats | float,
     *,
     actions: int,
     c_visit: float,
@@ -310,13 +310,15 @@ class GumbelRoot(Subclassable):
         too_large = extreme(visits) > MAX_VISITS or extreme(abs(q_values)) > LARGE
         if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
             self._refuse(as_floats("visits", all_visits), as_floats("q_values", all_q))
+        width, flat = visits.shape[-1], visits.ravel()
+        groups = OneGroup(width) if visits.ndim == 1 else _even_groups(self._value.size, width)
         gains, _ = q_gains(
-            _even_groups(self._value.size, visits.shape[-1]),
+            groups,
             self._priors.ravel(),
-            visits.ravel(),
+            flat,
             q_values.ravel(),
-            self._value.ravel(),
-            visits.sum(-1).ravel() + 1,
+            self._value.item() if visits.ndim == 1 else self._value.ravel(),
+            groups.total(flat) + 1,
             actions=shape[-1],
             c_visit=self._c_visit,
             c_scale=self._c_scale,

@@ -93,14 +93,17 @@ def prune_visits(
 
     bonus = priors * visited.spread(c_puct * (visited.reduce(np.add, counts) + 0.01) ** 0.5)
     standing = counts + 2 * priors
-    leading = standing == visited.spread(visited.reduce(np.maximum, standing))
-    scores = np.where(leading, q_values + bonus / (1 + counts), -np.inf)
-    best_score = visited.spread(visited.reduce(np.maximum, scores))
+    leaders = (standing == visited.spread(visited.reduce(np.maximum, standing))).nonzero()[0]
+    scores = q_values[leaders] + bonus[leaders] / (1 + counts[leaders])
+    best_scores = np.maximum.reduceat(scores, leaders.searchsorted(visited.starts))
+    best_scores = best_scores.repeat(visited.counts)
     with np.errstate(all="ignore"):  # Infinities are clipped, and gaps of 0 are not used.
-        gaps = best_score - q_values
+        gaps = best_scores - q_values
         wanted = np.ceil(np.maximum(bonus / gaps - 1, 0))
-    pruned = (gaps > 0) & (scores < best_score)
-    return visited.scatter(np.where(pruned, np.minimum(wanted, counts), counts))
+    kept = np.where(gaps > 0, np.minimum(wanted, counts), counts)
+    best = leaders[scores == best_scores[leaders]]
+    kept[best] = counts[best]
+    return visited.scatter(kept)
 
 
 def _check_priors(priors: Array, visits: Array) -> Array:
