@@ -137,7 +137,7 @@ class NStep(View):
         rewards = window.over_time("reward")
         reward = rewards.dot(powers) if rewards.ndim == 2 else np.tensordot(powers, rewards, (0, 1))
         discount = discounts.take(window.lengths)
-        discount[window.last("terminated").nonzero()[0]] = 0
+        np.putmask(discount, window.last("terminated"), 0)
         obs, next_obs = window.first("obs"), window.last("next_obs")
         action, extras = window.first("action"), window.first("extras")
         return NStepRow(obs, action, reward.astype(np.float32), next_obs, discount, extras)
