@@ -255,6 +255,8 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             id_ = self.append(pair[1], stream=stream)
             if theirs.links.next_in_episode[slot] == slot:
                 self.end_episode(stream)
+            if theirs.links.next_on_stream[slot] == slot:
+                contents.linked().forget(stream)
             return id_
 
         pairs = zip(source.stored_ids(), source, strict=True)

@@ -103,10 +103,8 @@ class Reader:
     def _follow(self, view: View, evidence: StepEvidence, ids: Ids) -> Array:
         """Give the `[B, T]` slots of the windows."""
         links, ring, across = self._links, self._links.ring, view.across_episodes
-        drawn, following = (
-            ids % ring.capacity,
-            links.next_on_stream if across else links.next_in_episode,
-        )
+        drawn = ring.slots(ids)
+        following = links.next_on_stream if across else links.next_in_episode
         # Most draws reach none of the newest steps, which can then wait to be linked together.
         behind = links.linked != ring.next_id and view.length != 1 and len(ids)
         if behind and ids.item(ids.argmax()) >= links.settled:
@@ -119,9 +117,8 @@ class Reader:
                 links.catch_up_in_time(evidence)
                 slots = trails.forward(following, drawn, view.length)
         if view.before:
-            return np.ascontiguousarray(
-                np.hstack([trails.backward(links, drawn, view.before, across), slots])
-            )
+            earlier = trails.backward(links, drawn, view.before, across)
+            return np.ascontiguousarray(np.hstack([earlier, slots]))
         return slots
 
     def _with_every_end_flagged(self, layout: Layout, trail: Trail) -> Trail:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from rlparts.episodes.views import Sequences, View
+from rlparts.episodes.views import View
 from rlparts.validation import invalid
 
 SavedView: TypeAlias = dict[str, Any] | None
@@ -19,9 +20,9 @@ def describe_view(view: View | None) -> SavedView:
 
 def restored_view(own: View | None, first: SavedView, last: SavedView) -> View | None:
     """The view that a buffer gets from a checkpoint: the last one that the saved buffer had."""
-    if describe_view(own) == last:
+    if _is_described(own, last):
         return own
-    if describe_view(own) != first:
+    if not _is_described(own, first):
         remedy = "Build the buffer with that view, and assign another after `restore`."
         raise invalid("view", f"{_as_call(first)}, as in the checkpoint", repr(own), remedy)
     if last is None:
@@ -32,6 +33,15 @@ def restored_view(own: View | None, first: SavedView, last: SavedView) -> View |
     except (LookupError, TypeError) as error:
         expected = f"{_as_call(last)}, which the saved buffer had last"
         raise invalid("view", expected, repr(own), "Build the buffer with that view.") from error
+
+
+def _is_described(view: View | None, saved: SavedView) -> bool:
+    """Options that the view's class has gained since must be at their defaults."""
+    if view is None or saved is None:
+        return view is saved
+    own, parameters = view.settings(), inspect.signature(type(view)).parameters
+    defaults = {name: parameters[name].default for name in own.keys() & parameters.keys()}
+    return saved["class"] == type(view).__name__ and bool(own == defaults | saved["settings"])
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, SavedView]:
@@ -46,8 +56,6 @@ def from_repr(text: str) -> SavedView:
         return None
     name = ast.unparse(call.func).rpartition(".")[2]
     settings = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-    if name == Sequences.__name__:  # It has gained options.
-        settings = Sequences(**settings).settings()
     return {"class": name, "settings": settings}
 
 

@@ -192,8 +192,10 @@ class Sequences(View):
         steps = window.over_time(first_only=self.first_only, omit=self.omit)
         return SequenceRow(steps, window.mask.copy())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Sequences(1)) | state)  # Format 1 has only `length`.
+
+# What a pickle of format 1 falls back on. It finds the other options on `View`.
+for _option in ("first_only", "omit"):
+    setattr(Sequences, _option, ())
 
 
 @functools.lru_cache(16)

@@ -80,7 +80,7 @@ class Transitions:
         return ""
 
     def read(self, ids: Ids, rng: np.random.Generator | None) -> tuple[Any, Ids]:
-        return self.storage.layout.read(ids % self.storage.ring.capacity), ids
+        return self.storage.layout.read(self.storage.ring.slots(ids)), ids
 
     def append_batch(self, columns: Any) -> Array:
         try:

@@ -40,7 +40,7 @@ def draw(
             indices, weights = sampler.draw(count, size, rng, contents.priorities)
         else:
             indices, weights = checked_draw(sampler, count, size, rng, contents.priorities)
-        ids = indices + ring.first_id if drawable is None else drawable[indices]
+        ids = ring.ids_of(indices) if drawable is None else drawable[indices]
         if as_list or type(rng) is IntegerSeed:
             order = ids.argsort(kind="stable")
             ids, weights = ids[order], None if weights is None else weights[order]
@@ -65,7 +65,7 @@ def read(
     """Make a batch of the rows that were chosen, and count them as drawn."""
     storage = contents.storage
     if as_list and on_sample is None and contents.reads_rows_as_stored:
-        data, shown_ids = storage.layout.rows(ids % storage.ring.capacity), ids
+        data, shown_ids = storage.layout.rows(storage.ring.slots(ids)), ids
     else:
         data, shown_ids = contents.read(ids, rng)
         if on_sample is not None and (data := on_sample(data, rng)) is None:

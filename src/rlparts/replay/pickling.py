@@ -63,7 +63,7 @@ class _Call:
     def __reduce__(self) -> tuple[Any, ...]:
         self.is_pickled = True
         if type(self._written) is bytearray:
-            self._written.clear()
+            _empty(self._written)
         return self._function, self._arguments
 
 
@@ -151,7 +151,7 @@ def deliver(arrival: Arrival, number: int, rows: int, data: Any) -> None:
         awaited.fillers[0].put(data)
     else:
         awaited.fillers[0].put(np.ndarray((rows, *awaited.shape[1:]), awaited.dtype, bytes(data)))
-        data.clear()
+        _empty(data)
 
 
 def finish(arrival: Arrival) -> Any:
@@ -161,6 +161,11 @@ def finish(arrival: Arrival) -> Any:
     assert arrival.finish
     arrival.finish()
     return arrival.attributes
+
+
+def _empty(data: bytearray) -> None:
+    del data[:1]  # Or `clear` would shrink the block in place, and its head would pin the heap.
+    data.clear()
 
 
 def _numbered(rows: Rows, sources: list[Rows]) -> Place:

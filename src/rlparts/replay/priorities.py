@@ -113,7 +113,7 @@ class Priorities:
         """Give the masses at `[B]` indices."""
         self._catch_up()
         ids = indices + self._ring.first_id if self._drawable is None else self._drawable[indices]
-        masses: Array = self._tree.leaves[ids % self._ring.capacity]
+        masses: Array = self._tree.leaves[self._ring.slots(ids)]
         return masses
 
     def draw(self, batch_size: int, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -147,7 +147,7 @@ class Priorities:
                 break
         indices = ring.indices(slots)
         if self._drawable is not None:
-            indices = self._drawable.searchsorted(indices + ring.first_id)
+            indices = self._drawable.searchsorted(ring.ids_of(indices))
         return indices, masses
 
     def check(self, name: str, errors: Any, rows: int) -> Array:
@@ -157,7 +157,7 @@ class Priorities:
     def get(self, ids: Array) -> Array:
         """Give the priorities of stored ids."""
         self._value_new_rows()
-        return self._values.take(ids % self._ring.capacity)
+        return self._values.take(self._ring.slots(ids))
 
     def update(self, selection: Selection, errors: Any) -> int:
         """Set priorities from errors, in the rows that are still stored. Gives how many were."""
@@ -184,7 +184,7 @@ class Priorities:
         if not len(ids):
             return
         self._catch_up()
-        slots, masses = ids % self._ring.capacity, np.power(priorities, self._rule.alpha)
+        slots, masses = self._ring.slots(ids), np.power(priorities, self._rule.alpha)
         if self._low > self._ring.first_id:
             masses *= ids >= self._low
         if (drawable := self._drawable) is not None:
@@ -241,7 +241,7 @@ class Priorities:
                 leaves[span] = 0
         if counts and drawable is not None:
             slots = drawable[drawable.searchsorted(start) : drawable.searchsorted(stop)]
-            slots = slots % ring.capacity
+            slots = ring.slots(slots)
             leaves[slots] = np.power(self._values[slots], self._rule.alpha)
         for span in spans:
             self._tree.refresh(span)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import attrs
@@ -11,6 +12,12 @@ from rlparts.validation import Array, as_array, as_integers, as_vector, extremes
 
 PADDING = -1  # Stands for no step, in `[B, T]` ids.
 _INT64 = np.dtype(np.int64)
+
+
+@functools.lru_cache(32, typed=True)
+def operand(number: float) -> Array:
+    """A number as a 0-d array, which NumPy reads sooner. That saves a tenth of a small draw."""
+    return np.array(number, np.int64 if type(number) is int else np.float64)
 
 
 @attrs.define(eq=False)
@@ -41,6 +48,10 @@ class Ring:
     capacity: int
     first_id: int = 0
     next_id: int = 0
+    _modulus: Array = attrs.field(
+        init=False, default=attrs.Factory(lambda ring: operand(ring.capacity), takes_self=True)
+    )
+    _offset: Array = attrs.field(init=False, factory=lambda: np.zeros((), np.int64))
 
     @property
     def count(self) -> int:
@@ -64,11 +75,18 @@ class Ring:
 
     def indices(self, slots: Array) -> Array:
         """How many stored rows are older than the row in each slot."""
-        indices: Array = (slots - self.first_id % self.capacity) % self.capacity
-        return indices
+        return self.slots(slots - self.first_id % self.capacity)
+
+    def slots(self, ids: Array) -> Array:
+        slots: Array = ids % self._modulus
+        return slots
+
+    def ids_of(self, indices: Array) -> Array:
+        self._offset[()] = self.first_id  # An `operand` that changes too often to be cached.
+        return indices + self._offset
 
     def ids_at(self, slots: Array) -> Array:
-        return self.indices(slots) + self.first_id
+        return self.ids_of(self.indices(slots))
 
     def chunks(self, size: int) -> list[range]:
         """The stored ids, in runs of at most `size`."""

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from rlparts.replay.priorities import Priorities, Prioritization
+from rlparts.replay.ring import operand
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
@@ -104,7 +105,7 @@ class Uniform(Sampler):
         if type(rng) is IntegerSeed:
             indices = rng.frozen_stream().choice(window, batch_size, self.replace).astype(np.int64)
         elif self.replace:
-            indices = (rng.random(batch_size) * window).astype(np.int64)
+            indices = _below(window, batch_size, rng)
         else:
             indices = _distinct(window, batch_size, rng)
         return (indices if window == count else indices + (count - window)), None
@@ -122,13 +123,18 @@ class Uniform(Sampler):
         self.window = state["window"]
 
 
+def _below(count: int, size: int, rng: np.random.Generator) -> Array:
+    """`rng.integers(count, size=size)`, in a third of the time."""
+    return (rng.random(size) * operand(float(count))).astype(np.int64)
+
+
 def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
     """`rng.choice(count, size, replace=False)`, several times quicker where repeats are rare.
 
     Getting rid of repeats treats all rows alike, so every ordered subset stays equally likely.
     """
     if size * size < 2 * count:  # So less than one repeat is expected.
-        indices = (rng.random(size) * float(count)).astype(np.int64)
+        indices = _below(count, size, rng)
         while True:
             ordered = indices.copy()
             ordered.sort()
@@ -138,7 +144,7 @@ def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
                 indices[(indices == index).argmax()] = rng.random() * count
     while size * 16 < count and size * count < 2**60:
         drawn = size + size * size // count + 8  # With spares for twice the expected repeats.
-        indices, bits = (rng.random(drawn) * float(count)).astype(np.int64), drawn.bit_length()
+        indices, bits = _below(count, drawn, rng), drawn.bit_length()
         keys = (indices << bits) + np.arange(drawn)  # Sorting these is quicker than `argsort`.
         keys.sort()
         ordered, is_first = keys >> bits, np.ones(drawn, bool)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rlparts.replay.memory import Extent, Memory
+from rlparts.replay.ring import operand
 from rlparts.validation import Array
 
 _LEAF_BITS, _BITS = 3, 4  # Eight leaves are one cache line. Higher levels stay in cache.
@@ -21,7 +22,7 @@ class _Level:
     def __init__(self, masses: Array, parents: Array, bits: int) -> None:
         size = 1 << bits
         self.view, self.families, self.parents = masses.data, masses.reshape(-1, size), parents
-        self.bits, self.shift, self.ones = bits, np.array(bits), np.ones(size)
+        self.bits, self.shift, self.ones = bits, operand(bits), np.ones(size)
         self.later = np.tri(size, k=-1)  # `family @ later` sums the children after each child.
         self.starts = np.arange(_TARGETS_AT_ONCE) * size
 

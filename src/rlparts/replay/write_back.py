@@ -39,7 +39,7 @@ def plan(storage: Storage, selection: Selection, values: Mapping[Any, Any]) -> W
         # Of repeated ids the last wins, which NumPy's assignment does not promise.
         keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
         keep = keep if stored is None else keep[stored[keep]]
-    slots, leaves = ids[keep] % storage.ring.capacity, {p: v[keep] for p, v in leaves.items()}
+    slots, leaves = storage.ring.slots(ids[keep]), {p: v[keep] for p, v in leaves.items()}
     cells, encoded = storage.layout.cells, storage.encode(leaves)
     return WriteBack(slots, leaves, [(cells[path].array, slots, v) for path, v in encoded.items()])
 
