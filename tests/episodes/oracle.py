@@ -93,7 +93,7 @@ class EpisodeOracle(Oracle):
         links = [dataclasses.replace(source.links[id_]) for id_ in old_ids]
         ids = self.write([source.rows[id_] for id_ in old_ids], priorities)
         for link in links:
-            link.stream = (offset, link.stream)
+            link.stream = "merged"
             if link.previous is not None and link.previous in old_ids:
                 link.previous += offset
             else:
@@ -107,10 +107,10 @@ class EpisodeOracle(Oracle):
 
     def merge_step_by_step(self, source, priorities):
         """As `merge`, for an overridden `append`, which can be told only of streams and ends."""
-        ids, merge = [], object()
-        steps = [(source.rows[id_], dataclasses.replace(source.links[id_])) for id_ in source.ids]
-        for k, (step, link) in enumerate(steps):
-            stream = merge, link.stream
+        ids, streams = [], {}  # By the source's ids.
+        steps = [(i, source.rows[i], dataclasses.replace(source.links[i])) for i in source.ids]
+        for k, (id_, step, link) in enumerate(steps):
+            stream = streams[id_] = streams.get(link.previous) or object()
             ids += self.write_steps([step], [stream], priorities and priorities[k : k + 1])
             if link.ends or link.next is None:
                 self.end_episode(stream)

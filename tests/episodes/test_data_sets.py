@@ -49,6 +49,15 @@ def test_merged_episodes_and_open_ones_stay_apart(kind):
 
 
 @kinds
+def test_a_merge_keeps_whole_episodes_apart_from_the_streams_of_its_source(kind):
+    source, merged = EpisodeBuffer(9), kind(9, view=Sequences(2, across_episodes=True))
+    source.append_episode([1, 2], [0], [1], terminated=True)
+    source.append(step(50, 51))
+    merged.extend(source)
+    assert merged.get([0]).steps.obs.tolist() == [[1, 0]]
+
+
+@kinds
 def test_a_buffer_merges_with_itself(kind):
     buffer = filled(kind(5), walk(0, 3))
     assert buffer.extend(buffer).tolist() == [3, 4, 5]

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Hindsight, NStep, Sequences, Step, ValidationError
+from tests.episodes.oracle import EpisodeOracle, stack
 from tests.episodes.test_episodes import step
 from tests.episodes.test_sequences import walk
 from tests.helpers import filled, snapshot
 from tests.replay.documented import ReturnsToEnd
+from tests.replay.oracle import assert_exact, pick
 
 THREE_STEPS = NStep(3, gamma=0.5)
 
@@ -105,7 +107,6 @@ def test_an_obs_continues_the_next_obs_that_it_was_rounded_from(count, narrow):
 
 
 @pytest.mark.parametrize("count", [2, 200])
-@pytest.mark.xfail(reason="an open fault")
 def test_an_obs_that_differs_in_the_sign_of_zero_starts_a_new_episode(count):
     buffer = filled(EpisodeBuffer(1000), [step(0.0, 0.0)] * count + [step(-0.0, 0.0)])
     assert [len(episode.ids) for episode in buffer.episodes()] == [count, 1]
@@ -140,3 +141,22 @@ def test_episodes_with_no_flags_are_no_mistake():
     assert buffer.get(range(200)).reward.tolist() == [1.75, 1.75, 1.75, 1.5, 1] * 40
     stats = buffer.stats()
     assert (stats.episodes, stats.mean_length, stats.unflagged_resets) == (40, 5, 39)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("view", [THREE_STEPS, Sequences(12), Sequences(3, before=2, stride=3)])
+def test_reads_in_a_long_loop_see_every_step_so_far(width, view):
+    """Linking waits for a read that needs it, and takes envs in lockstep many rounds at a time."""
+    rng, buffer = np.random.default_rng(0), EpisodeBuffer(150, view=view)
+    oracle, obs = EpisodeOracle(150, buffer.sampler, view, None, False), rng.random(width)
+    for _ in range(100):
+        for _ in range(pick(rng, [1, 1, 1, 2, 12])):
+            next_obs, ended = rng.random(width), rng.random(width) < 0.08
+            batch = Step(obs, obs, rng.integers(4, size=width), next_obs, ended, ended)
+            buffer.append_batch(batch)
+            oracle.write_steps([Step(*row) for row in zip(*batch[:6], strict=True)], range(width))
+            obs = np.where(rng.random(width) < 0.03, rng.random(width), next_obs)
+        id_ = pick(rng, oracle.ids[-pick(rng, [5, 30, 150]) :])
+        assert_exact(buffer.get([id_]), stack([oracle.read(id_)[0]]))
+        assert buffer.count_drawable() == len(oracle.drawable())
+    oracle.check_stats(buffer)

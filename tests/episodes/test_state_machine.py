@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import assume, settings
+from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -26,7 +26,17 @@ from rlparts import (
 )
 from tests.episodes.oracle import WHOLE_EPISODES, EpisodeOracle, at_path, stack, tree_map
 from tests.replay.documented import AsBytes, ReturnsToEnd
-from tests.replay.oracle import SAMPLERS, Epoch, assert_exact, exact, pick, priorities_of, wrapped
+from tests.replay.oracle import (
+    SAMPLERS,
+    Epoch,
+    assert_exact,
+    exact,
+    pick,
+    priorities_of,
+    rounds,
+    run_a_round,
+    wrapped,
+)
 
 # How three frames make a stack, the shape of a frame, and the axis that `Frames` is told.
 STACKINGS = [
@@ -185,6 +195,8 @@ class Pair:
         self.options = behaviour | any_storage(rng, envs, folder)
         self.options["on_sample"] = pick(rng, [None, None, wrapped])
         self.buffer = self.new_buffer()
+        # Streams that take turns, as in most loops, are linked and followed in ways of their own.
+        self.regularity, self.width = pick(rng, [0, 0, 0.9]), pick(rng, [1, 2, 3])
 
     def new_buffer(self):
         capacity = self.oracle.capacity
@@ -216,7 +228,7 @@ class Pair:
         self.expect(ids, steps, streams, errors)
 
     def step_a_vector_env(self, rng, count):
-        streams = list(range(pick(rng, [2, 2, 3])))
+        streams = list(range(self.width))
         for _ in range(1 + count // 2):
             steps = list(map(self.envs.step, streams))
             self.expect(self.buffer.append_batch(stack(steps)), steps, streams)
@@ -258,7 +270,8 @@ class Pair:
 
     def write_anyhow(self, rng, count):
         ways = [self.append, self.append_batch, self.step_a_vector_env, self.extend] * 2
-        pick(rng, [*ways, self.append_episode, self.end_episode])(rng, count)
+        way = pick(rng, [*ways, self.append_episode, self.end_episode])
+        (self.step_a_vector_env if rng.random() < self.regularity else way)(rng, count)
 
     def merge(self, rng, source):
         errors, oracle = self.errors(rng, len(source.buffer)), self.oracle
@@ -365,7 +378,7 @@ class Machine(RuleBasedStateMachine):
         self.oracle.prioritize(ids_in_a_row, priorities_of(errors.ravel().tolist()))
 
     @precondition(lambda self: self.oracle.rows)
-    @rule(way=st.integers(0, 3))
+    @rule(way=st.integers(0, 4))
     def fail(self, way):
         good, stream = self.envs.step("elsewhere"), pick(self.rng, STREAMS)
         bad, id_ = good._replace(truncated=2), len(self.oracle.rows) - 1
@@ -374,6 +387,9 @@ class Machine(RuleBasedStateMachine):
                 self.buffer.update([id_], {"terminated": [True], "obs.board": np.ones((1, 7))})
             elif way == 1:
                 self.buffer.extend([good], stream, priorities=[np.nan])
+            elif way == 3:
+                parts = [good.obs, good.next_obs], [0], [[1, 2]]
+                self.buffer.append_episode(*parts, terminated=True, extras=stack([good]).extras)
             elif way == 2 and self.pair.kind is EpisodeBuffer:
                 self.buffer.append_batch(stack([good, bad]), stream)
             else:
@@ -505,5 +521,6 @@ class Machine(RuleBasedStateMachine):
                     checks[k]()
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=60, stateful_step_count=15)
+@rounds
+def test_against_the_oracle(seed):
+    run_a_round(Machine, seed, steps=15)

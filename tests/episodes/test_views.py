@@ -83,7 +83,6 @@ def test_a_users_view_is_known_by_its_settings(tmp_path):
         {"length": None, "across_episodes": True},
     ],
 )
-@pytest.mark.xfail(reason="an open fault")
 def test_attributes_that_make_no_sense_are_refused_when_the_view_is_set(attributes):
     buffer, view = example(None), Reading(None, **attributes)
     with pytest.raises(ValidationError, match=next(iter(attributes))):
@@ -114,7 +113,6 @@ def test_a_view_that_gives_the_wrong_thing_changes_nothing(read):
 
 
 @pytest.mark.parametrize("call", ["sample", "sample_batch"])
-@pytest.mark.xfail(reason="an open fault")
 def test_a_view_that_forgets_to_return_is_told_so(call):
     with pytest.raises(ValidationError, match="read"):
         getattr(example(Reading(lambda window: None)), call)(2)

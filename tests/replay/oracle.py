@@ -1,10 +1,13 @@
 """What the docs promise of ids, priorities, draws and counts, kept in plain dicts and lists."""
 
 import dataclasses
+import os
 
 import attrs
+import hypothesis
 import numpy as np
 import pytest
+from hypothesis.stateful import run_state_machine_as_test
 
 from rlparts import Prioritized, Uniform, ValidationError
 
@@ -15,6 +18,16 @@ SAMPLERS = [
     lambda: Prioritized(ALPHA, 1, EPSILON),
     lambda: Prioritized(ALPHA, 1, EPSILON, window=4),
 ]
+
+
+# Past ten examples hypothesis mostly varies earlier ones, so short rounds try far more options.
+# Set RLPARTS_ROUNDS to a few hundred for a long search.
+rounds = pytest.mark.parametrize("seed", range(int(os.environ.get("RLPARTS_ROUNDS", "10"))))
+
+
+def run_a_round(machine, seed, steps):
+    settings = hypothesis.settings(max_examples=10, stateful_step_count=steps)
+    run_state_machine_as_test(hypothesis.seed(seed)(lambda: machine()), settings=settings)
 
 
 def pick(rng, options):

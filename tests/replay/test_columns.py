@@ -1,5 +1,6 @@
 """`Bits`, `Sparse`, `Compressed` and users' columns. The state machines do the rest."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -43,24 +44,20 @@ def test_any_bits_come_back_in_the_dtype_that_came_in(column, dtype, shape, arra
         assert_identical(each.get(range(8))["x"], np.concatenate([rows, rows]))
 
 
-@pytest.mark.parametrize("value", [2, -1, 0.5, np.nan, -0.0, 256])
-@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float32])
-@pytest.mark.xfail(reason="an open fault")
-def test_bits_refuses_anything_but_0_and_1(value, dtype):
-    buffer = filled(
-        ReplayBuffer(2, spec={"mask": Bits()}), [{"mask": np.eye(2, dtype=dtype)[0]}] * 2
-    )
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [*itertools.product([bool, np.uint8, np.float32], [2, -1, 0.5, np.nan, 256]), (float, -0.0)],
+)
+def test_bits_refuses_anything_but_0_and_1(dtype, value):
+    buffer = filled(ReplayBuffer(2, spec={"mask": Bits()}), [{"mask": np.ones(2, dtype)}] * 2)
     before, bad = snapshot(buffer), np.array([1, value])
-    if value == 0 and dtype is not np.float32:  # Only a float field could have told -0.0 from 0.
-        buffer, before = ReplayBuffer(2, spec={"mask": Bits()}), None
     calls = [
         lambda: buffer.append({"mask": bad}),
         lambda: buffer.extend([{"mask": np.ones(2)}, {"mask": bad}]),
         lambda: buffer.append_batch({"mask": np.stack([np.ones(2), bad])}),
         lambda: buffer.append_batch({"mask": np.stack([bad, *np.ones((5, 2))])}),
-        *[lambda: buffer.update([0], {"mask": [bad]})] * len(buffer),
+        lambda: buffer.update([0], {"mask": [bad]}),
     ]
-    before = before or snapshot(buffer)
     for call in calls:
         with pytest.raises(ValidationError, match=r"mask.*0 and 1"):
             call()
@@ -232,7 +229,6 @@ CHANGED_ENCODINGS = {
     [(fault, 0) for fault in BAD_ENCODINGS]
     + [(fault, 3) for fault in BAD_ENCODINGS | CHANGED_ENCODINGS],
 )
-@pytest.mark.xfail(reason="an open fault")
 def test_an_encode_that_gives_the_wrong_thing_changes_nothing(fault, rows, as_bytes):
     buffer, column = faulty(as_bytes, rows)
     before, column.faults["encode"] = snapshot(buffer), (BAD_ENCODINGS | CHANGED_ENCODINGS)[fault]
@@ -252,7 +248,6 @@ def test_an_encode_that_gives_the_wrong_thing_changes_nothing(fault, rows, as_by
     [lambda rows: None, lambda rows: rows[:1], np.ravel, lambda rows: 1 / 0],
     ids=["nothing", "too few", "flat", "an error"],
 )
-@pytest.mark.xfail(reason="an open fault")
 def test_a_decode_that_gives_the_wrong_thing_changes_nothing(fault):
     buffer, column = faulty(as_bytes=False)
     before, column.faults["decode"] = (snapshot(buffer), buffer.stats()), fault

@@ -13,14 +13,23 @@ from unittest import mock
 import attrs
 import numpy as np
 import pytest
-from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rlparts import Bits, Compressed, ReplayBuffer, Sparse, ValidationError
 from tests.helpers import snapshot
 from tests.replay.documented import AsBytes
-from tests.replay.oracle import SAMPLERS, Epoch, Oracle, assert_exact, pick, priorities_of, wrapped
+from tests.replay.oracle import (
+    SAMPLERS,
+    Epoch,
+    Oracle,
+    assert_exact,
+    pick,
+    priorities_of,
+    rounds,
+    run_a_round,
+    wrapped,
+)
 from tests.replay.test_subclassing import Counting
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -373,5 +382,6 @@ class Machine(RuleBasedStateMachine):
             self.oracle.check_stats(self.buffer)
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=100, stateful_step_count=20)
+@rounds
+def test_against_the_oracle(seed):
+    run_a_round(Machine, seed, steps=20)
