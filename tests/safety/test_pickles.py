@@ -3,6 +3,7 @@
 import io
 import pickle
 import shutil
+import subprocess
 import sys
 import tracemalloc
 
@@ -171,3 +172,26 @@ def test_pickling_takes_no_copy_of_the_rows(kind, frames, tmp_path):
     # Frames lie in mapped memory, which tracemalloc does not count.
     assert peak < (0.1 if frames else 1.1) * buffer.nbytes
     np.testing.assert_array_equal(copy.get(range(1000)).next_obs, film[1:])
+
+
+RESIDENT_GROWTH = """
+import os, pickle, re, numpy as np, rlparts
+
+def peak():
+    with open("/proc/self/status") as status:
+        return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", status.read())[1])
+
+buffer, row = rlparts.ReplayBuffer(2000), np.ones((4, 84, 84), np.uint8)
+for _ in range(2000):
+    buffer.append(row)
+before = peak()
+with open(os.devnull, "wb") as file:
+    pickle.dump(buffer, file, 5)
+print((peak() - before) / buffer.nbytes)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_room_of_written_pieces_is_used_again():
+    """tracemalloc cannot see memory that is free but too fragmented to use."""
+    assert float(subprocess.check_output([sys.executable, "-c", RESIDENT_GROWTH])) < 0.1
