@@ -38,7 +38,7 @@ def restored_view(own: View | None, first: SavedView, last: SavedView) -> View |
 def _is_described(view: View | None, saved: SavedView) -> bool:
     """Options that the view's class has gained since must be at their defaults."""
     if view is None or saved is None:
-        return view is saved
+        return view is None and saved is None
     own, parameters = view.settings(), inspect.signature(type(view)).parameters
     defaults = {name: parameters[name].default for name in own.keys() & parameters.keys()}
     return saved["class"] == type(view).__name__ and bool(own == defaults | saved["settings"])
