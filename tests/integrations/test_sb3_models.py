@@ -19,6 +19,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rlparts.integrations.sb3 import PrioritizedDQN, SB3ReplayBuffer
 from tests.benchmarks.sb3_learning import stacked_pong
 
+torch.set_num_threads(1)  # The networks are tiny, and on a busy machine threads wait on each other.
+
 ALGORITHMS = [DQN, PrioritizedDQN, SAC, TD3]
 # Stable-Baselines3 says this of every custom buffer class.
 IGNORED_N_STEPS = pytest.mark.filterwarnings("ignore:`n_steps=")
