@@ -218,6 +218,22 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         with self._lock:
             self._contents.end_episode(stream)
 
+    def get(self, ids: Any, *, view: View | None = None) -> Any:
+        """Read steps by id, as a `Batch.data`, with the goals that were stored.
+
+        Args:
+            ids: `[B]`, any that are stored.
+            view: Reads through this in place of the buffer's own. `View()` gives the plain steps.
+
+        Raises:
+            ValidationError: For an id that is not stored.
+        """
+        if view is None:
+            return super().get(ids)
+        with self._lock:
+            ids = self._contents.storage.check_stored(ids)
+            return self._contents.read_through(check_view(view), ids)
+
     def episodes(self) -> Iterator[Batch[Step]]:
         """Yield each stored episode, by its oldest stored step, as it was appended.
 

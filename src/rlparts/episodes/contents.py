@@ -255,6 +255,9 @@ class Steps:
             return self._rows.read(ids, rng)
         return self._reader.read(view, self._parts().evidence, ids, rng)
 
+    def read_through(self, view: View, ids: Ids) -> Any:
+        return self._reader.read(view, self._parts().evidence, ids, None)[0]
+
     @property
     def nbytes(self) -> int:
         frames = sum(store.nbytes(arrays) for store, _, arrays in self._parts().frames)

@@ -26,7 +26,7 @@ from rlparts.replay.samplers import IntegerSeed, Sampler, Uniform
 from rlparts.replay.spec import Spec, to_spec
 from rlparts.replay.stats import Description, FieldRow, Stats
 from rlparts.replay.storage import Storage, count_in
-from rlparts.validation import Array, check_count, check_flag, check_instance, invalid
+from rlparts.validation import Array, check_count, check_flag, check_instance
 
 __all__ = ["Batch", "ReplayBuffer"]
 
@@ -323,10 +323,7 @@ class ReplayBuffer(Persistent, Generic[T]):
             ValidationError: For an id that is not stored.
         """
         with self._lock:
-            ids = self._contents.storage.ring.check_stored(ids)
-            if self._contents.storage.layout.root is None:
-                raise invalid("ids", "ids that are stored", "a buffer that never held a row")
-            data: T = self._contents.read(ids, None)[0]
+            data: T = self._contents.read(self._contents.storage.check_stored(ids), None)[0]
             return data
 
     def get_priorities(self, ids: Any) -> NDArray[np.float64]:

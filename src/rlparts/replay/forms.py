@@ -71,5 +71,3 @@ def _collect(
             _collect(values_of(value, keys), form, parts, batch)
         else:
             raise TypeError("not a number")
-
-

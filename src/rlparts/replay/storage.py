@@ -71,6 +71,13 @@ class Storage:
     def nbytes(self) -> int:
         return sum(cells.nbytes(self.ring) for cells in self.layout.cells.values())
 
+    def check_stored(self, ids: Any) -> Array:
+        """Accept `[B]` ids to read. Even none cannot be read before there are fields."""
+        checked = self.ring.check_stored(ids)
+        if self.layout.root is None:
+            raise invalid("ids", "ids that are stored", "a buffer that never held a row")
+        return checked
+
     # Taking input apart
 
     def structure(self, value: Any, batch: bool, path: str = "") -> Node:

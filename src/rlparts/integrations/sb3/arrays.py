@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import math
-import threading
 from functools import partial
 from typing import Any
 
@@ -20,7 +18,6 @@ from rlparts.validation import Array, require
 
 _MAX_EAGER_BYTES = 2**20  # Up to this size, a whole array is made in about a millisecond.
 _CHUNK_BYTES = 2**24
-_swapping_views = threading.RLock()
 
 
 @attrs.frozen
@@ -28,14 +25,9 @@ class _Fields(View):
     """Reads these fields of the steps as they were stored, and no others."""
 
     paths: tuple[str, ...]
-    instead_of: View | None
 
     def read(self, window: Window) -> list[Array]:
         return [window.first(path) for path in self.paths]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A signal handler that saves the buffer meanwhile has to save its own view."""
-        return copy.copy, (self.instead_of,)
 
 
 class StockArrays(ReplayBuffer):
@@ -99,18 +91,9 @@ class StockArrays(ReplayBuffer):
         step = 1 + _CHUNK_BYTES // (1 + math.prod(row) * values.itemsize)
         for start in range(0, len(stored), step):
             rows = stored[start : start + step]
-            field, *flags = self._read_fields(paths, ids[rows])
+            field, *flags = self.buffer.get(ids[rows], view=_Fields(paths))
             values[rows] = (field | flags[0] if flags else field).reshape(len(rows), *row)
         return values
-
-    def _read_fields(self, paths: tuple[str, ...], ids: Array) -> Any:
-        with _swapping_views:
-            view = self.buffer.view
-            try:
-                self.buffer.view = _Fields(paths, view)
-                return self.buffer.get(ids)
-            finally:
-                self.buffer.view = view
 
     def _ids_at(self, places: Array) -> Array:
         """The id at each place. Where nothing is stored, it is below the stored ids."""
