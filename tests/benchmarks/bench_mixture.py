@@ -4,8 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from rlparts import EpisodeBuffer, NStep, Prioritized, ReplayBuffer, Step
-from rlparts.replay.mixture import Mixture
+from rlparts import EpisodeBuffer, Mixture, NStep, Prioritized, ReplayBuffer, Step
 from tests.benchmarks.harness import benchmark, compare
 
 ROWS, BATCH = 2**19, 256

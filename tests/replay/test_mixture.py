@@ -14,6 +14,7 @@ from rlparts import (
     Bits,
     EpisodeBuffer,
     Frames,
+    Mixture,
     Prioritized,
     ReplayBuffer,
     Sequences,
@@ -21,7 +22,6 @@ from rlparts import (
     Uniform,
     ValidationError,
 )
-from rlparts.replay.mixture import Mixture
 from tests.helpers import assert_same
 
 
