@@ -260,3 +260,12 @@ def test_draws_are_exact_over_the_steps_that_can_be_drawn(case, sampler, window)
             assert_frequencies(counts, np.bincount(groups, masses) / masses.sum())
     weights = masses[drawable.searchsorted(batches[-1].ids)] ** -0.5
     assert batches[-1].weights == pytest.approx(weights / weights.max(), rel=1e-6)
+
+
+def test_an_epoch_skips_windows_that_a_flag_has_cut_short():
+    buffer = EpisodeBuffer(9, view=Sequences(3, pad=False))
+    buffer.extend([Step(k, 0, 1, k + 1, False) for k in range(7)])
+    batches = buffer.epoch(9)
+    buffer.update([3], {"truncated": [True]})
+    (batch,) = batches
+    assert sorted(batch.ids) == [0, 1, 4] and batch.data.mask.all()

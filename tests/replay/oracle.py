@@ -185,7 +185,7 @@ class Epoch:
 
     def next_batch(self, drawn_ids=lambda batch: batch.ids.tolist()):
         """Give the next batch, or None at the end."""
-        self.left &= set(self.oracle.ids)
+        self.left &= set(self.oracle.drawable())
         batch = next(self.batches, None)
         assert (batch is None) == (len(self.left) < self.least)
         if batch is not None:

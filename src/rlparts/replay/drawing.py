@@ -83,10 +83,15 @@ class Epoch:
         ring, drawable = contents.storage.ring, contents.drawable()
         ids = np.arange(ring.first_id, ring.next_id) if drawable is None else drawable
         self._left = ids[-(window or len(ids)) :].astype(np.int64)
+        self._source = None if drawable is None else drawable.base
         rng.shuffle(self._left)
 
     def next_ids(self, contents: Contents, size: int) -> Ids:
-        """Give the next `size` ids that are still stored, or all that remain."""
+        """Give the next `size` ids that can still be drawn, or all that remain."""
+        drawable = contents.drawable(audit=False)
+        # Stored rows stop being drawable only when the list is built afresh, in a new array.
+        if drawable is not None and drawable.base is not self._source:
+            self._left, self._source = self._left[np.isin(self._left, drawable)], drawable.base
         ring, ids = contents.storage.ring, self._left[:0]
         while len(self._left) and (missing := size - len(ids)):
             more, self._left = self._left[:missing], self._left[missing:]
