@@ -139,15 +139,19 @@ def test_a_callback_reads_one_stack_of_a_large_buffer_in_little_memory():
     assert total == pytest.approx(sum(call[3] for call in calls))
 
 
-def test_a_pickle_made_while_an_array_is_read_has_the_buffers_own_view():
-    class SavesAtEachRead(EpisodeBuffer):
+def test_reading_an_array_assigns_no_view_and_passes_an_overridden_get_by():
+    class Watchful(EpisodeBuffer):
         def get(self, ids):
-            copies.append(copy.deepcopy(replay))
-            return super().get(ids)
+            raise AssertionError("the arrays show what is stored")
 
-    copies, (calls, _) = [], rollout(*SPACES["box"], 1)
-    replay = filled(calls, buffer_class=SavesAtEachRead, **THREE_STEPS)
-    assert replay.rewards.any() and copies[0].n_steps == 3
+        def __setattr__(self, name, value):
+            assigned.append(name)
+            super().__setattr__(name, value)
+
+    assigned, (calls, _) = [], rollout(*SPACES["box"], 1)
+    replay = filled(calls, buffer_class=Watchful, **THREE_STEPS)
+    assigned.clear()
+    assert replay.rewards.any() and assigned == []
 
 
 # Overrides

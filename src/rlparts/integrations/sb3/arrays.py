@@ -91,7 +91,7 @@ class StockArrays(ReplayBuffer):
         step = 1 + _CHUNK_BYTES // (1 + math.prod(row) * values.itemsize)
         for start in range(0, len(stored), step):
             rows = stored[start : start + step]
-            field, *flags = self.buffer.get(ids[rows], view=_Fields(paths))
+            field, *flags = EpisodeBuffer.get(self.buffer, ids[rows], view=_Fields(paths))
             values[rows] = (field | flags[0] if flags else field).reshape(len(rows), *row)
         return values
 
