@@ -157,6 +157,16 @@ def test_what_on_sample_gives_must_have_a_row_for_each_id():
         Mixture(buffers, [1, 1]).sample_batch(4)
 
 
+def test_large_fields_stay_with_their_rows():
+    buffers = [ReplayBuffer(9), ReplayBuffer(9), ReplayBuffer(9)]
+    for k in range(27):
+        buffers[k % 3].append({"k": k, "image": np.full(2**15, k)})
+    mixture = Mixture(buffers, [3, 1, 2], seed=0)
+    for size in 12, 12, 7, 7:
+        data, ids, _ = mixture.sample_batch(size)
+        assert (data["image"] == ids[:, None]).all() and (data["k"] == ids).all()
+
+
 def test_nested_and_object_fields_stay_with_their_rows():
     buffers = [ReplayBuffer(9), ReplayBuffer(9)]
     for k in range(4):

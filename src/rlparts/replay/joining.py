@@ -22,6 +22,7 @@ from rlparts.replay.ring import PADDING
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler, Uniform
 from rlparts.validation import Array, as_array, as_integers, check_instance, invalid, require
 
+_LARGE_BYTES = 2**17
 _builder = functools.lru_cache(16)(fast_path.builder)
 
 
@@ -116,6 +117,16 @@ def pick_rows(values: Mapping[Any, Any], rows: Array) -> Any:
     return map_leaves(pick, check_instance("values", values, Mapping))
 
 
+def _shuffled(parts: Sequence[Array], order: Array) -> Array:
+    """`np.concatenate(parts)[order]`. Large parts are copied once, straight to their places."""
+    if parts[0].nbytes < _LARGE_BYTES:
+        return np.concatenate(parts).take(order, 0)
+    joined, places = np.empty((len(order), *parts[0].shape[1:]), parts[0].dtype), order.argsort()
+    for part in parts:
+        joined[places[: len(part)]], places = part, places[len(part) :]
+    return joined
+
+
 class Joiner:
     """Joins batches. A field has a dtype that holds every part's values, and never narrows again.
 
@@ -141,7 +152,7 @@ class Joiner:
         pieces = [take_apart(nest, batch=True) or ((), []) for nest in data]
         forms, fields = zip(*pieces, strict=True)
         if root := self._plain.get(forms):
-            columns = [np.concatenate(field).take(order, 0) for field in zip(*fields, strict=True)]
+            columns = [_shuffled(field, order) for field in zip(*fields, strict=True)]
             joined = _builder(root)(*columns)
         else:
             root = Node.of(data[0], batch_kind)
