@@ -15,7 +15,7 @@ from rlparts.episodes.evidence import StepEvidence
 from rlparts.episodes.frame_store import FrameColumn, FrameField, FrameStore
 from rlparts.episodes.frames import Frames, check_shape_of_stack, each_of
 from rlparts.episodes.hindsight import Hindsight
-from rlparts.episodes.links import FIRST, UNFLAGGED_RESET, Known, Links
+from rlparts.episodes.links import FIRST, NO_STEP, UNFLAGGED_RESET, Known, Links
 from rlparts.episodes.reading import Reader
 from rlparts.episodes.step import (
     ACHIEVED,
@@ -225,8 +225,11 @@ class Steps:
 
     def clear(self) -> None:
         links, self._reader.audit.due, self.borrowed = self.linked(), 0, BorrowedStreams()
+        ring, every = self.storage.ring, slice(None)
+        plan: list[at_once.Assignment] = [(vars(ring), "first_id", ring.next_id)]
+        plan += (links.heads, every, NO_STEP), (links.next_places, every, 0)
+        at_once.run(at_once.prepare(plan))
         self.storage.clear()
-        links.forget(slice(None))
         for store, _, arrays in self._parts().frames:
             store.sweep(arrays)
 

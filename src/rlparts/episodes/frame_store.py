@@ -140,9 +140,11 @@ class FrameStore:
 
     def _in_use(self, arrays: list[Array]) -> Array:
         ring, marks, pages = self._ring, self._marks, self.pages.pool.used
+        until = marks.until  # Read first: a handler that saves may move it on meanwhile.
         if (missing := pages - len(marks.last_user)) > 0:
-            marks.last_user = np.append(marks.last_user, np.full(missing + pages // 4, -1))
-        for start in range(max(marks.until, ring.first_id), ring.next_id, _STEPS_AT_ONCE):
+            grown = np.append(marks.last_user, np.full(missing + pages // 4, -1))
+            marks.until, marks.last_user = until, grown
+        for start in range(max(until, ring.first_id), ring.next_id, _STEPS_AT_ONCE):
             ids = np.arange(start, min(start + _STEPS_AT_ONCE, ring.next_id), dtype=np.int64)
             for array in arrays:
                 used = self.pages.page_of(array.take(ids % ring.capacity, 0))

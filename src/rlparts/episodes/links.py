@@ -78,10 +78,13 @@ class Links:
         self.linked = self.settled = self.due = 0
 
     def make_room(self, stream: int) -> None:
-        if stream >= len(self.heads):
+        while stream >= len(self.heads):
+            linked, own = self.linked, vars(self)
             heads = np.append(self.heads, np.full(stream + 1, NO_STEP))
             places = np.append(self.next_places, np.zeros(stream + 1, np.int64))
-            self.heads, self.next_places = heads, places
+            grown = {"heads": heads, "next_places": places}
+            # The copies are stale if a signal handler that saves has linked steps meanwhile.
+            own.update(grown if self.linked == linked else ())
 
     def unused_streams(self, count: int) -> Array:
         """Streams that have no stored step and no open episode."""

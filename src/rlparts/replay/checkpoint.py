@@ -29,8 +29,13 @@ Path = str | os.PathLike[str]
 @contextlib.contextmanager
 def writing(path: Path, allow_pickle: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Give a function that writes a state. The file is synced and renamed after the block."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        yield _Writer(archive, allow_pickle).write
+    with replacing(path) as file:
+        archive = zipfile.ZipFile(file, "w")
+        try:
+            yield _Writer(archive, allow_pickle).write
+            archive.close()
+        finally:  # A broken archive is dropped unclosed, since closing could hide a Ctrl-C.
+            archive.fp = None
 
 
 class _Writer:
