@@ -294,9 +294,9 @@ def check(kind, buffer, before, call, look_first=True, laps=0):
     assert models, "a row is torn, or under another's id"
     if look_first:
         models = _matching(kind, buffer, models)
-    later = [append, functools.partial(append_batch, streams=[1, 0], priority=0.25)]
+    later = [append, functools.partial(append_batch, streams=[1, 0, 1], priority=0.25)]
     models = _matching(kind, buffer, _after_writes(kind, buffer, models, later))
-    for _ in range(laps * CAPACITY // 3):
+    for _ in range(laps * CAPACITY // 4):
         models = _matching(kind, buffer, _after_writes(kind, buffer, models, later))
     return models[0]
 

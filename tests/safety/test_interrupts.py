@@ -59,12 +59,18 @@ class Turns:
                 ready()[1].run, () if THOROUGH else STATELESS
             )
         lines = self.lines[kind, prepare]
+
+        def turn(line):
+            """Each kind shows other parts of what a write changes, so its steps recur in each."""
+            is_step = line.after_store and line.file.endswith("contents.py")
+            return handler, line[:2], is_step and prepare not in COPYING and kind
+
         if THOROUGH:  # The first visit to each line, and the last.
             due = {*_last_visits(lines), *_last_visits(lines[::-1])}
         else:
             wanted = [line for line in lines if line.after_store or not only_after_stores]
-            due = {line for line in _last_visits(wanted) if (handler, line[:2]) not in self.done}
-        self.done.update((handler, line[:2]) for line in due)
+            due = {line for line in _last_visits(wanted) if turn(line) not in self.done}
+        self.done.update(map(turn, due))
         return ((line, *ready()) for line in sorted(due))
 
 
