@@ -211,6 +211,11 @@ def draw_after_turns(world):
     return draw(world, 5)
 
 
+def draw_after_a_new_stream(world):
+    world.do(append_batch(world, [2, 2, 0]))
+    return Call(functools.partial(world.buffer.get, world.model.ids), world.model)
+
+
 def stats(world):
     return Call(world.buffer.stats, world.model)
 
@@ -246,6 +251,7 @@ CALLS = [
     draw,
     draw_after_many,
     draw_after_turns,
+    draw_after_a_new_stream,
     stats,
     restore,
     save,

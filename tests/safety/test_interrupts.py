@@ -2,13 +2,16 @@
 
 With `RLPARTS_THOROUGH=1`, both come at every line in every call and kind of buffer, which takes
 about half an hour. By default each line gets its turn once, in the first call that comes to it.
-Lines that would leave the same buffer as their neighbours are then passed over: those of the
+Lines at which the buffer is the same as at their neighbours are then passed over: those of the
 `STATELESS` files and, for a handler that saves and for `COPYING`, those with no store before them.
 """
 
+import contextlib
 import gc
 import os
+import zipfile
 
+import numpy as np
 import pytest
 
 from rlparts.replay import sum_tree
@@ -115,3 +118,42 @@ def test_a_handler_that_saves(kind, prepare, tmp_path, turns):
                 calls.check_finished(kind, world.buffer, call, look_first=number % 2)
             assert handler.has_saved or line.visit
             handler.check_file(call)
+
+
+@pytest.mark.parametrize(
+    "prepare", [calls.append_when_sweeps_are_due, calls.draw_after_a_new_stream]
+)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.episodes], ids=str)
+def test_a_handler_that_saves_in_the_middle_of_a_line(kind, prepare, tmp_path, monkeypatch):
+    """A table has been copied to grow, and the copy is yet to take its place."""
+    call = prepare(world := calls.World(kind, tmp_path).fill())
+    handler, grow = calls.Saver(world, then_raises=False), np.append
+
+    def grow_and_handle(*arguments):
+        monkeypatch.setattr(np, "append", grow)
+        grown = grow(*arguments)
+        handler()
+        monkeypatch.setattr(np, "append", grow_and_handle)
+        return grown
+
+    monkeypatch.setattr(np, "append", grow_and_handle)
+    call.run()
+    monkeypatch.setattr(np, "append", grow)
+    calls.check_finished(kind, world.buffer, call)
+    handler.check_file(call)
+
+
+def test_ctrl_c_in_a_save_is_not_turned_into_another_error(tmp_path, monkeypatch):
+    """It comes when a member of the archive is open, and no `with` block has it yet."""
+    world, members, open_member = calls.World(KINDS[0], None).fill(), [], zipfile.ZipFile.open
+
+    def open_and_press_ctrl_c(*arguments, **options):
+        members.append(open_member(*arguments, **options))
+        press_ctrl_c()
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", open_and_press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        world.buffer.save(tmp_path / "saved.npz")
+    with contextlib.suppress(ValueError):
+        members.pop().close()
+    assert not os.listdir(tmp_path)

@@ -91,7 +91,7 @@ def test_a_pickle_loads_after_its_scratch_dir_has_gone(kind, tmp_path):
     shutil.rmtree(folder)
     copy = pickle.loads(data)
     assert copy.scratch_dir is None
-    check_copy(world, copy)
+    calls.check_finished(kind, copy, calls.Call(None, world.model))
 
 
 class FullDisk:
