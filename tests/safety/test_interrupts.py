@@ -154,6 +154,6 @@ def test_ctrl_c_in_a_save_is_not_turned_into_another_error(tmp_path, monkeypatch
     monkeypatch.setattr(zipfile.ZipFile, "open", open_and_press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         world.buffer.save(tmp_path / "saved.npz")
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(Exception):  # Its archive is gone.
         members.pop().close()
     assert not os.listdir(tmp_path)
