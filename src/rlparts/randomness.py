@@ -57,11 +57,11 @@ class Stream(Generator):
     def __reduce__(self) -> Any:
         if self.origin is None:
             return Stream, ()
-        return resumed, (self.origin, self.bit_generator.state, self.children)
+        return from_state, (to_state(self),)
 
 
 def resumed(origin: SeedSequence, state: Mapping[str, Any], children: int = 0) -> Stream:
-    """The stream that started from `origin`, and has come to `state`. Pickles name this."""
+    """The stream that started from `origin`, and has come to `state`."""
     stream = Stream(origin)
     stream.bit_generator.state, stream.children = state, children
     return stream
@@ -95,7 +95,7 @@ def to_state(rng: Generator) -> dict[str, Any]:
 
 
 def from_state(state: Mapping[str, Any]) -> Generator:
-    """A new generator that goes on from `to_state`."""
+    """A new generator that goes on from `to_state`. Pickles name this, and `Stream`."""
     bits_state = {key: value for key, value in state.items() if key != "lineage"}
     if lineage := state.get("lineage"):
         origin = SeedSequence(lineage["entropy"], spawn_key=lineage["key"])

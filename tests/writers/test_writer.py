@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import pickle
 import sys
@@ -588,6 +589,7 @@ def test_a_long_temporary_directory_does_no_harm(tmp_path, monkeypatch):
 def test_nothing_is_left_behind(monkeypatch):
     with tempfile.TemporaryDirectory() as directory:  # pytest's paths are too long for a socket.
         monkeypatch.setattr(tempfile, "tempdir", directory)
+        gc.collect()  # Or what earlier tests left could be closed in between.
         before = open_descriptors(), threading.active_count()
         with Inbox(EpisodeBuffer(10)) as inbox:
             writer = inbox.writer()

@@ -94,7 +94,7 @@ class _Departure:
         last = None
         for number, rows in enumerate(sources):
             for piece in rows.pieces():
-                data = piece.copy() if piece.dtype.hasobject else bytearray(_bytes_of(piece))
+                data = piece.tolist() if piece.dtype.hasobject else bytearray(_bytes_of(piece))
                 yield _Call(deliver, self, number, len(piece), data, written=last)
                 last = data
         yield _Call(tuple, written=last)
@@ -148,7 +148,7 @@ def deliver(arrival: Arrival, number: int, rows: int, data: Any) -> None:
     """Put one piece in its place."""
     awaited = arrival.awaited[number]
     if awaited.dtype.hasobject:
-        awaited.fillers[0].put(data)
+        awaited.fillers[0].put(np.fromiter(data, object, rows))
     else:
         awaited.fillers[0].put(np.ndarray((rows, *awaited.shape[1:]), awaited.dtype, bytes(data)))
         _empty(data)
