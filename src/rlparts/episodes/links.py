@@ -166,7 +166,7 @@ class Links:
             offsets = (self.places[before.picker] + 1) * continues
             offsets[~joined] = known.places.take(steps.order[~joined])
             places = steps.count_up(continues, offsets)
-        everyone = Slots.run(start, count)
+        everyone = own if isinstance(steps, InTurns) else Slots.run(start, count)
         plan: list[Assignment] = [
             (self.relations, own.picker, relations),
             (self.places, own.picker, places),
@@ -193,7 +193,9 @@ class Links:
         """Give the steps, the step before each, and which have one stored (None if all do)."""
         ring, streams = self.ring, self.streams[start : start + count]
         if in_turns and (width := self._turn_width(first_id, start, count)):
-            return InTurns(streams, start, width), Slots.run(start - width, count), None
+            turns = InTurns(streams, start, width)
+            earlier = slice(start - width, start - width + count)
+            return turns, Slots(turns.slots.numbers - width, earlier), None
         steps = ByStream(streams, start)
         self.make_room(steps.streams.item(-1))
         heads = self.heads.take(steps.streams)

@@ -158,8 +158,11 @@ class ReplayBuffer(Persistent, Generic[T]):
             )
         with self._lock:
             contents = self._contents
-            if priorities is None:
-                return contents.append_batch(columns)
+            try:
+                if priorities is None:
+                    return contents.storage.layout.append_batch(columns, None)
+            except Misfit:
+                pass
             with contents.storage.trying():
                 leaves = contents.storage.fit_batch(columns)
                 first = bulk.first_priorities(contents, priorities, count_in(leaves))
@@ -219,7 +222,8 @@ class ReplayBuffer(Persistent, Generic[T]):
         if type(self).append is not ReplayBuffer.append:
             return bulk.append_each(contents, self._lock, self.append, source, priorities)
         storage = source._contents.storage
-        ids = merging.merge(contents.storage, storage, lambda data, _: contents.append_batch(data))
+        fit = contents.storage.fit_batch
+        ids = merging.merge(contents.storage, storage, lambda data, _: contents.write(fit(data)))
         return bulk.prioritize(contents, ids, priorities)
 
     # Drawing
@@ -236,7 +240,12 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: If there are too few rows to draw, or every priority is 0.
         """
-        rows: list[T] = self._draw(batch_size, seed, as_list=True).data
+        rng = self._generator(seed)
+        with self._lock:
+            batch = drawing.draw(
+                self._contents, self.sampler, batch_size, rng, self._hook(), as_list=True
+            )
+        rows: list[T] = batch.data
         return rows
 
     def sample_batch(self, batch_size: int, seed: CallSeed = None) -> Batch[T]:
@@ -251,7 +260,9 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: As `sample`.
         """
-        return self._draw(batch_size, seed, as_list=False)
+        rng = self.rng if seed is None else self._generator(seed)
+        with self._lock:
+            return drawing.draw(self._contents, self.sampler, batch_size, rng, self._hook())
 
     def epoch(
         self, batch_size: int, *, drop_last: bool = False, seed: CallSeed = None
@@ -298,13 +309,6 @@ class ReplayBuffer(Persistent, Generic[T]):
         if seed is None:
             return self.rng
         return seed if isinstance(seed, np.random.Generator) else IntegerSeed(seed)
-
-    def _draw(self, size: int, seed: CallSeed, as_list: bool) -> Batch[Any]:
-        if type(size) is not int or size < 1:
-            size = check_count("batch_size", size)
-        rng = self.rng if seed is None else self._generator(seed)
-        with self._lock:
-            return drawing.draw(self._contents, self.sampler, size, rng, self._hook(), as_list)
 
     def _hook(self) -> OnSample | None:
         """`on_sample`, or None if it would do nothing."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from rlparts.replay import at_once, stored_rows, write_back
 from rlparts.replay.batch import Ids
-from rlparts.replay.fields import Misfit
 from rlparts.replay.priorities import Priorities, Prioritization
 from rlparts.replay.ring import Selection
 from rlparts.replay.stats import Draws, Stats
@@ -81,14 +80,6 @@ class Transitions:
 
     def read(self, ids: Ids, rng: np.random.Generator | None) -> tuple[Any, Ids]:
         return self.storage.layout.read(self.storage.ring.slots(ids)), ids
-
-    def append_batch(self, columns: Any) -> Array:
-        try:
-            return self.storage.layout.append_batch(columns, None)
-        except Misfit:
-            pass
-        with self.storage.trying():
-            return self.write(self.storage.fit_batch(columns))
 
     def write(self, leaves: Leaves) -> Array:
         """Store a checked batch, and give its ids. Of more rows than fit, the last stay."""

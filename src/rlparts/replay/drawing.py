@@ -10,7 +10,7 @@ import numpy as np
 from rlparts.replay.batch import Batch, Ids, shared_ones
 from rlparts.replay.contents import Contents
 from rlparts.replay.samplers import BUILT_IN_DRAWS, IntegerSeed, Sampler, TooFewRows, checked_draw
-from rlparts.validation import invalid
+from rlparts.validation import check_count, invalid
 
 OnSample: TypeAlias = Callable[[Any, np.random.Generator], Any]
 
@@ -21,9 +21,11 @@ def draw(
     size: int,
     rng: np.random.Generator,
     on_sample: OnSample | None,
-    as_list: bool,
+    as_list: bool = False,
 ) -> Batch[Any]:
     """Draw `size` rows. With `as_list`, `Batch.data` is a list of them, by ascending id."""
+    if type(size) is not int or size < 1:
+        size = check_count("batch_size", size)
     storage, drawable = contents.storage, contents.drawable()
     ring = storage.ring
     count = ring.next_id - ring.first_id if drawable is None else len(drawable)
