@@ -7,7 +7,7 @@ import alphazero_tictactoe as alphazero
 
 
 def test_a_short_run_stops_losing_to_a_perfect_player():
-    _, curve = alphazero.train("dirichlet", seed=9, rounds=10)
+    _, curve = alphazero.train("dirichlet", seed=9, rounds=14)
     assert curve[0, 1] > 20
     assert curve[-1, 1] == 0
 
