@@ -17,6 +17,9 @@ WORKLOADS = [
     "3-step `sample_batch(256)`, 4 floats",
     "full windows of 64, batch of 16, streams=16",
     "hindsight `sample_batch(256)`, 1,000,000 rows",
+    "PUCT search, 16 × 7 actions, one of 50 simulations",
+    "PUCT search, 256 × 7 actions, one of 50 simulations",
+    "PUCT search, 64 × 362 actions, one of 50 simulations",
     "memory a step, Atari stacks with `Frames`",
 ]
 WIN, LOSS = "#2b6cb0", "#c53030"

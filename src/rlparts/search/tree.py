@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import numpy as np
@@ -37,6 +37,18 @@ from rlparts.validation import (
 )
 
 _DEFAULT_RULE = PUCT()
+
+
+class _Interrupted:
+    """Stands in for a search that Ctrl-C left with half a simulation counted."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise invalid("tree", "a whole search", "one that Ctrl-C interrupted", "Build a new tree.")
+
+
+_INTERRUPTED: Any = _Interrupted()
 
 
 def _check_mixer(mixer: RootNoiseMixer | None) -> RootNoiseMixer | None:
@@ -118,6 +130,8 @@ class SearchTree(Subclassable):
         return self._selection.forest.roots
 
     def __repr__(self) -> str:
+        if isinstance(self._selection, _Interrupted):
+            return f"<{type(self).__name__}, interrupted>"
         budget = f"{self.remaining} of {self.simulations} simulations left"
         return f"<{type(self).__name__} of {len(self)} roots, {budget}, {self.rule!r}>"
 
@@ -140,7 +154,11 @@ class SearchTree(Subclassable):
             expected = f"at most simulations={selection.simulations} calls"
             remedy = "Call advance, or build a new tree."
             raise invalid("select", expected, "a spent budget at every root", remedy)
-        leaves, edges = selection.descend()[-1], selection.forest.edges
+        try:
+            leaves, edges = selection.descend()[-1], selection.forest.edges
+        except KeyboardInterrupt:
+            self._selection = _INTERRUPTED
+            raise
         return self._states.read(edges.parent[leaves]), edges.action[leaves]
 
     def expand(
@@ -178,7 +196,11 @@ class SearchTree(Subclassable):
         if legal_mask is not None or not forest.stage_all_legal(priors, found.ends):
             forest.stage(*legal_priors(priors, legal_mask, found.ends, self._lenient()))
         self._states.write(forest.node_count, forest.roots, states)
-        self._selection.record(path, found)
+        try:
+            self._selection.record(path, found)
+        except KeyboardInterrupt:
+            self._selection = _INTERRUPTED
+            raise
 
     def policy(self) -> Floats:
         """Give the rule's training target: `[B, A]` probabilities, exactly 0 at illegal actions.
