@@ -28,7 +28,7 @@ def local_ray(**environment):
     before = dict(os.environ)
     paths = [before.get("PYTHONPATH"), ROOT, ROOT / "examples"]  # For Ray's workers.
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-    os.environ["RAY_worker_niceness"] = "0"  # Else a busy machine starves Ray's workers.
+    os.environ.update(RAY_worker_niceness="0")  # Else a busy machine starves Ray's workers.
     os.environ.update(environment)
     try:
         ray.init(
