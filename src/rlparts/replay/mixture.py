@@ -80,7 +80,7 @@ class Mixture(Subclassable):
     buffers: tuple[ReplayBuffer[Any], ...] = attrs.field(
         converter=_to_buffers, on_setattr=attrs.setters.frozen
     )
-    shares: tuple[float, ...] = attrs.field(converter=_to_shares, validator=_one_share_a_buffer)
+    shares: Sequence[float] = attrs.field(converter=_to_shares, validator=_one_share_a_buffer)
     rng: np.random.Generator = attrs.field(
         default=None, alias="seed", converter=to_generator, repr=False
     )
