@@ -83,7 +83,7 @@ def test_public_names_have_docstrings(name):
 def test_importing_rlparts_loads_no_other_library():
     program = """import sys, numpy.random, attrs
 before = set(sys.modules)
-import rlparts
+from rlparts import *
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert set(loaded) <= {"rlparts", "numpy"}
@@ -111,3 +111,18 @@ def test_compression_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "zstandard", None)
     with pytest.raises(ModuleNotFoundError, match=r"rlparts\[compress\]"):
         rlparts.Frames(4, compress=True)
+
+
+def test_a_part_is_loaded_when_it_is_named_or_a_checkpoint_needs_it(tmp_path):
+    buffer = rlparts.ReplayBuffer(2)
+    buffer.append(rlparts.Step(0, 0, 1, 1, False))
+    buffer.save(tmp_path / "steps")
+    program = f"""import sys
+from rlparts import RootNoiseMixer
+assert "rlparts.replay" not in sys.modules
+from rlparts import ReplayBuffer
+buffer = ReplayBuffer(2)
+buffer.restore({str(tmp_path / "steps")!r})
+print(type(buffer[0]).__name__)"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "Step\n"
+    assert set(rlparts.__all__) <= set(dir(rlparts)) and not hasattr(rlparts, "Buffer")

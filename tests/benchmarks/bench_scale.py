@@ -190,15 +190,14 @@ def checkpoints():
 
 @benchmark
 def import_time():
-    program = "import numpy, attrs, time; t = time.time(); import rlparts; print(time.time() - t)"
+    """Parts load when they are named, so the later rows have the work that the first defers."""
+    parts = "ReplayBuffer", "EpisodeBuffer", "SearchTree", "*"
     with tempfile.TemporaryDirectory() as cache:  # With bytecode, as in an installed package.
         env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        command = [sys.executable, "-c", program]
-        times = [float(subprocess.check_output(command, env=env)) for _ in range(9)]
-    yield Row(
-        "`import rlparts`, after NumPy and attrs",
-        statistics.median(times) * 1e3,
-        {},
-        None,
-        "ms",
-    )
+        for line in ("import rlparts", *(f"from rlparts import {part}" for part in parts)):
+            program = f"import numpy, attrs, time; t = time.time(); {line}; print(time.time() - t)"
+            command = [sys.executable, "-c", program]
+            times = [float(subprocess.check_output(command, env=env)) for _ in range(9)]
+            yield Row(
+                f"`{line}`, after NumPy and attrs", statistics.median(times) * 1e3, {}, None, "ms"
+            )

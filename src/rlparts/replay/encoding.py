@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import importlib
 import math
 import pickle
 import sys
@@ -155,6 +156,8 @@ def _find_class(content: list[Any]) -> type[Any]:
     module, name, fields = content
     if name in _PLAIN_KINDS and not fields:
         return _PLAIN_KINDS[name]
+    if module.startswith("rlparts.episodes."):  # Our own, such as `Step`, are always known.
+        importlib.import_module("rlparts.episodes.views")
     found: list[type[Any]] = [
         kind
         for kind in _all_classes()

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import math
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from types import CodeType
@@ -34,6 +35,7 @@ from rlparts.validation import Array
 
 Function = Callable[..., Any]
 
+_SHORT = {(size,) for size in range(1, 65)}  # Lists that Python checks sooner than NumPy does.
 _APPEND = """
 id_ = ring.next_id
 if id_ - ring.first_id == {capacity}: ring.first_id += 1
@@ -184,7 +186,15 @@ def _is_ready(scope: _Scope, x: str, cells: Cells, batch: bool) -> str:
     within = dtypes_within(dtype) if cells.is_dense else {dtype}
     if batch or field.shape:
         right = f"{x}.dtype is {scope.bind(dtype)} or {x}.dtype in {scope.bind(within)}"
-        return f"{_is_array(x, field, batch)} and ({right})"
+        is_array = f"{_is_array(x, field, batch)} and ({right})"
+        rounds = dtype == np.float32 and field.pinned
+        if batch or field.shape not in _SHORT or not (rounds or dtype == np.float64):
+            return is_array
+        floats = (
+            f"len({x}) == {field.shape[0]} and {scope.bind({float})}.issuperset(map(type, {x}))"
+        )
+        small = f" and {scope.bind(math.hypot)}(*{x}) < 3e38" * rounds
+        return f"{is_array} or type({x}) is list and {floats}{small}"
     tests = _python_tests(x, dtype, field.pinned) if field.python else []
     return " or ".join([*tests, f"type({x}) in {scope.bind({each.type for each in within})}"])
 
