@@ -45,7 +45,7 @@ def main():
     ticks = [1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8, 16]
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.minorticks_off()
-    axes.set_xlim(min(ratios) / 3, max(ratios) * 3)
+    axes.set_xlim(min(ratios) / 6, max(ratios) * 6)
     axes.set_xlabel("the best peer's time or memory over rlparts's; left of 1×, the peer wins")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "images" / "performance.png", dpi=110)
