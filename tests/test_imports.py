@@ -86,7 +86,8 @@ before = set(sys.modules)
 from rlparts import *
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert set(loaded) <= {"rlparts", "numpy"}
+    # The last is the standard library's own in Python 3.15, though it is not in its list of names.
+    assert set(loaded) <= {"rlparts", "numpy", "_missing_stdlib_info"}
 
 
 @pytest.mark.parametrize(
