@@ -28,8 +28,8 @@ def assert_same(actual, expected):
 
 def snapshot(buffer):
     """All that a failed call must leave as it was."""
-    ids, fields = buffer.stored_ids(), buffer._contents.storage.layout.fields
-    priorities = buffer._contents.priorities and buffer.get_priorities(ids).tolist()
+    ids, fields = buffer.stored_ids(), buffer._contents_.storage.layout.fields
+    priorities = buffer._contents_.priorities and buffer.get_priorities(ids).tolist()
     dtypes = {path: field.dtype for path, field in fields.items()}
     return plain(list(buffer)), ids.stop, priorities, dtypes, buffer.rng.bit_generator.state
 

@@ -1,16 +1,18 @@
 """Random streams that no two workers repeat by accident.
 
-| built with   | a fork, or a copy sent by `multiprocessing` | `pickle`, `deepcopy` |
-|--------------|---------------------------------------------|----------------------|
-| no seed      | fresh entropy                               | fresh entropy        |
-| a seed       | a stream of its own, the same on every run  | exact                |
-| a generator  | left alone, as it is the caller's           | exact                |
+| built with  | sent to a worker                      | `pickle`, `deepcopy` | `restore`         |
+|-------------|---------------------------------------|----------------------|-------------------|
+| no seed     | fresh entropy                         | fresh entropy        | left alone        |
+| a seed      | its own stream, the same on every run | exact                | exact, if its own |
+| a generator | left alone, as it is the caller's     | exact                | exact             |
+
+A fork, `multiprocessing` and cloudpickle all count as sending.
 """
 
 from __future__ import annotations
 
-import functools
 import os
+import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -39,8 +41,6 @@ class Stream(Generator):
         self.origin = origin
         self.children = 0  # How many streams have been derived from this one.
         _alive.add(self)
-        if origin is not None:
-            _tell_multiprocessing()
 
     def next_child(self) -> SeedSequence | None:
         """The seed of the next derived stream. It draws nothing from this one."""
@@ -55,8 +55,14 @@ class Stream(Generator):
         return [Stream(self.next_child()) for _ in range(n_children)]
 
     def __reduce__(self) -> Any:
-        if self.origin is None:
-            return Stream, ()
+        # Picklers do not say who they are, and libraries bring their own copies of cloudpickle.
+        pickler = sys._getframe(1).f_globals.get("__name__", "")
+        if (
+            self.origin is None
+            or pickler == "multiprocessing.reduction"
+            or "cloudpickle" in pickler
+        ):
+            return Stream, (self.next_child(),)
         return from_state, (to_state(self),)
 
 
@@ -106,22 +112,27 @@ def from_state(state: Mapping[str, Any]) -> Generator:
     return Generator(bits)
 
 
-def continue_as(rng: Generator, saved: Generator) -> Generator:
-    """Go on from `saved`: in `rng` itself if possible, since the caller may hold that too."""
+def restored(rng: Generator, saved: Generator, any_seed: bool) -> Generator:
+    """Return the generator that a component goes on with after it has restored a checkpoint.
+
+    That is `rng` itself if possible, since the caller may hold it too.
+
+    Args:
+        any_seed: Whether the file is too old to name its seed, so that every seed matches it.
+    """
+    if isinstance(rng, Stream):
+        if rng.origin is None or not (any_seed or _seed_of(rng) == _seed_of(saved)):
+            return rng
+        rng.children = getattr(saved, "children", rng.children)
     if type(rng.bit_generator) is not type(saved.bit_generator):
         return saved
     rng.bit_generator.state = saved.bit_generator.state
-    if isinstance(rng, Stream) and isinstance(saved, Stream):
-        _tell_multiprocessing()
-        rng.origin, rng.children = saved.origin, saved.children
     return rng
 
 
-@functools.cache
-def _tell_multiprocessing() -> None:
-    from multiprocessing.reduction import ForkingPickler  # Slow to import, so not at the top.
-
-    ForkingPickler.register(Stream, lambda stream: (Stream, (stream.next_child(),)))
+def _seed_of(rng: Generator) -> tuple[Any, Any]:
+    lineage = to_state(rng).get("lineage", {})
+    return lineage.get("entropy"), lineage.get("key")
 
 
 def _count_the_child() -> None:

@@ -27,20 +27,19 @@ class Subclassable:
     Under every subclass, the fields that rlparts declares stay checked, a value in the class body
     is the new default, assigning `seed` reseeds, and pickles keep every attribute. Instances of
     rlparts's own classes also refuse attributes that they do not have.
+
+    The private names of these classes end with an underscore, as `_lock_` does. That leaves every
+    ordinary private name to subclasses.
     """
 
-    _settled: ClassVar[bool]  # Whether `__new__` has prepared this very class.
-    _has_base_to_start: ClassVar[bool]
-    _redeclared: ClassVar[list[Any]]  # Our fields, where a subclass declares them again.
-    _class_body: ClassVar[dict[str, Any]]  # The plain values in the body, before attrs read it.
-    _class_defaults: ClassVar[dict[str, Any]] = {}  # Those of them that are defaults, by keyword.
+    _class_body_: ClassVar[dict[str, Any]]  # The plain values in the body, before attrs read it.
     if TYPE_CHECKING:
         seed: Seed
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "_class_body" not in vars(cls):  # attrs rebuilds a slotted class without these values.
-            cls._class_body = {k: v for k, v in vars(cls).items() if not hasattr(v, "__get__")}
+        if "_class_body_" not in vars(cls):  # attrs rebuilds a slotted class without these values.
+            cls._class_body_ = {k: v for k, v in vars(cls).items() if not hasattr(v, "__get__")}
 
         def get_state(self: Any) -> Any:
             return super(cls, self).__getstate__()
@@ -53,31 +52,31 @@ class Subclassable:
             if name not in vars(cls):
                 setattr(cls, name, method)
 
+    @classmethod
+    def __attrs_init_subclass__(cls: Any) -> None:
+        """Wrap the two methods that attrs has just written for `cls`. No other class changes."""
+        name = "__attrs_init__" if "__attrs_init__" in vars(cls) else "__init__"
+        setattr(cls, name, _wrap_init(cls, getattr(cls, name)))
+        cls.__setattr__ = _wrap_setattr(cls, cls.__setattr__)
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # Each promise above is one pass over the class, made for its first instance. They cannot
-        # be in `__init_subclass__`, which runs before attrs has read the class.
-        if "_settled" not in vars(cls):
-            _refuse_dataclass(cls)
-            _check_assignments(cls)
-            _honour_class_defaults(cls)
-            _assemble_first(cls)
-            cls._redeclared = _redeclared_fields(cls)
-            cls._has_base_to_start = _has_base_to_start(cls)
-            cls._settled = True
+        # The `__init__` that `dataclass` writes knows nothing of our fields.
+        if dataclasses.is_dataclass(cls) and _our_fields(cls) and not hasattr(cls, "__post_init__"):
+            remedy = "Use `@attrs.define`, or call `super().__init__` in a `__post_init__`."
+            raise invalid(cls.__name__, "a plain or attrs subclass", "a dataclass", remedy)
         return super().__new__(cls)
 
     def __attrs_pre_init__(self) -> None:
         """Start a base such as `torch.nn.Module`, unless the subclass's `__init__` already has."""
-        if self._has_base_to_start and not vars(self):
+        cls: Any = type(self)
+        if _has_base_to_start(cls) and vars(self).keys() <= {"__attrs_post_init__"}:
             super().__init__()
 
     def __attrs_post_init__(self) -> None:
-        self._assemble()
+        """For subclasses to override. The component is whole by the time that it is called."""
 
-    def _assemble(self) -> None:
-        """Build what depends on the fields. It runs even if a subclass's post-init skips ours."""
-        for field in self._redeclared:
-            object.__setattr__(self, field.name, field.converter(getattr(self, field.name)))
+    def _assemble_(self) -> None:
+        """Build what depends on the fields."""
 
     def __getstate__(self) -> dict[str, Any]:
         slots = {
@@ -89,16 +88,17 @@ class Subclassable:
         return vars(self) | slots
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle from an earlier release lacks the fields that were added since.
-        added = {
-            field.name: field.converter(field.default) if field.converter else field.default
-            for field in _our_fields(type(self)).values()
-            if field.init
-            and field.name not in state
-            and not _is_set(self, field.name)
-            and _is_plain(field.default)
-        }
-        for name, value in (added | state).items():
+        state = dict(state)
+        for name, field in _our_fields(type(self)).items():
+            if name in state:
+                continue
+            # A pickle from an earlier release has a private name without its last underscore, and
+            # lacks the fields that were added since.
+            if name.endswith("_") and name[:-1] in state:
+                state[name] = state.pop(name[:-1])
+            elif field.init and _is_plain(field.default) and not _is_set(self, name):
+                state[name] = field.converter(field.default) if field.converter else field.default
+        for name, value in state.items():
             object.__setattr__(self, name, value)  # Frozen fields too.
 
 
@@ -142,16 +142,7 @@ def _our_fields(cls: Any) -> dict[str, Any]:
     return {name: field for base in bases for name, field in _fields(base).items()}
 
 
-def _redeclared_fields(cls: type) -> list[Any]:
-    """attrs drops the converter of a field that a subclass declares again."""
-    own = _fields(cls)
-    return [
-        field
-        for name, field in _our_fields(cls).items()
-        if field.converter and own.get(name, field).converter is not field.converter
-    ]
-
-
+@functools.lru_cache(64)
 def _has_base_to_start(cls: Any) -> bool:
     init = super(Subclassable, cls).__init__
     try:
@@ -161,16 +152,36 @@ def _has_base_to_start(cls: Any) -> bool:
     return init is not object.__init__
 
 
-def _refuse_dataclass(cls: type) -> None:
-    """The `__init__` that `dataclass` writes knows nothing of our fields."""
-    if dataclasses.is_dataclass(cls) and _our_fields(cls) and not hasattr(cls, "__post_init__"):
-        remedy = "Use `@attrs.define`, or call `super().__init__` in a `__post_init__`."
-        raise invalid(cls.__name__, "a plain or attrs subclass", "a dataclass", remedy)
+def _wrap_init(cls: Any, attrs_init: Callable[..., None]) -> Callable[..., None]:
+    """Add the defaults in class bodies, our checks and `_assemble_` to attrs's `__init__`."""
+    declared = attrs.fields_dict(cls)
+    positional = [field.alias for field in declared.values() if field.init and not field.kw_only]
+    redeclared = [  # attrs drops the converter of a field that a subclass declares again.
+        field
+        for name, field in _our_fields(cls).items()
+        if field.converter and declared.get(name, field).converter is not field.converter
+    ]
+
+    @functools.wraps(attrs_init)
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        for name, default in _class_defaults(self.__class__, cls).items():
+            if name not in positional[: len(args)]:
+                kwargs.setdefault(name, default)
+        # A subclass's post-init has to wait until the component is whole.
+        object.__setattr__(self, "__attrs_post_init__", lambda: None)
+        attrs_init(self, *args, **kwargs)
+        object.__delattr__(self, "__attrs_post_init__")
+        for field in redeclared:
+            object.__setattr__(self, field.name, field.converter(getattr(self, field.name)))
+        self._assemble_()
+        self.__attrs_post_init__()
+
+    return init
 
 
-def _check_assignments(cls: Any) -> None:
+def _wrap_setattr(cls: Any, inherited: Callable[..., None]) -> Callable[..., None]:
+    """Add reseeding, our checks and the refusal of unknown names to attrs's `__setattr__`."""
     fields, declared = _our_fields(cls), _fields(cls)
-    inherited, other_base = cls.__setattr__, super(Subclassable, cls).__setattr__
 
     def assign(self: Any, name: str, value: Any) -> None:
         if name == "seed" and "rng" in fields:
@@ -182,10 +193,11 @@ def _check_assignments(cls: Any) -> None:
         elif type(self) is cls and _is_ours(cls) and name[0] != "_" and not hasattr(self, name):
             raise _unknown_attribute(self, name)
         inherited(self, name, value)
+        other_base = super(Subclassable, type(self)).__setattr__
         if other_base is not object.__setattr__ and name not in declared:
             other_base(self, name, value)  # attrs goes straight to `object`, past `nn.Module`.
 
-    cls.__setattr__ = assign
+    return assign
 
 
 def _is_set(instance: object, name: str) -> bool:
@@ -209,46 +221,17 @@ def _has_setting(part: object, name: str) -> bool:
     return hasattr(part, name) and not callable(getattr(part, name))
 
 
-def _honour_class_defaults(cls: Any) -> None:
-    """Make `epsilon = 0.5` in a class body the default, which `__init__` would overwrite."""
-    fields = [field for field in _fields(cls).values() if field.init]
+@functools.lru_cache(64)
+def _class_defaults(cls: Any, attrs_class: Any) -> dict[str, Any]:
+    """The values such as `epsilon = 0.5` in class bodies, by keyword of `attrs_class`."""
+    fields = [field for field in attrs.fields(attrs_class) if field.init]
     keywords = {name: field.alias for field in fields for name in (field.name, field.alias)}
     defaults: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        body = vars(base).get("_class_body", vars(base))  # A mixin has no such record.
+        body = vars(base).get("_class_body_", vars(base))  # A mixin has no such record.
         given = {keywords[name]: v for name, v in body.items() if name in keywords}
         defaults |= {name: v for name, v in given.items() if not hasattr(v, "__get__")}
         for field in vars(base).get("__attrs_attrs__", ()):
             if not field.inherited:  # Declared here, so attrs knows its default.
                 defaults.pop(field.alias, None)
-    cls._class_defaults = defaults
-    if defaults:
-        owner = next(base for base in cls.__mro__ if "__attrs_attrs__" in vars(base))
-        name = "__attrs_init__" if "__attrs_init__" in vars(owner) else "__init__"
-        if not hasattr(init := getattr(owner, name), "takes_class_defaults"):
-            setattr(owner, name, _with_class_defaults(init))
-
-
-def _with_class_defaults(init: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(init)
-
-    @functools.wraps(init)
-    def with_defaults(self: Subclassable, *args: Any, **kwargs: Any) -> None:
-        given = signature.bind_partial(self, *args, **kwargs).arguments
-        missing = {name: v for name, v in self._class_defaults.items() if name not in given}
-        init(self, *args, **missing, **kwargs)
-
-    with_defaults.takes_class_defaults = True  # type: ignore[attr-defined]
-    return with_defaults
-
-
-def _assemble_first(cls: Any) -> None:
-    post_init = cls.__attrs_post_init__
-    if post_init is not Subclassable.__attrs_post_init__:
-
-        def assemble_then_post_init(self: Subclassable) -> None:
-            if type(self) is cls:
-                self._assemble()
-            post_init(self)
-
-        cls.__attrs_post_init__ = assemble_then_post_init
+    return defaults

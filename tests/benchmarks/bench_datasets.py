@@ -58,6 +58,6 @@ def loading():
 @benchmark
 def counters():
     buffer = filled((4,))
-    ids, note = buffer.sample_batch(32).ids, filled((4,), 100)._contents.draws.note
+    ids, note = buffer.sample_batch(32).ids, filled((4,), 100)._contents_.draws.note
     name = "counting a draw of 32 for `stats` (floor: the whole draw)"
     yield compare(name, partial(note, ids, ROWS), floor=partial(buffer.sample_batch, 32))

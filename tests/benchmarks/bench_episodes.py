@@ -100,8 +100,8 @@ def atari_buffer(steps, count, capacity=ATARI_ROWS, streams=8, **frames):
 
 def bare_frames(buffer, size):
     """Take the same frames, with their references looked up beforehand."""
-    ((store, _, arrays),), draws = buffer._contents._parts().frames, []
-    successor = buffer._contents.linked().next_in_episode
+    ((store, _, arrays),), draws = buffer._contents_._parts().frames, []
+    successor = buffer._contents_.linked().next_in_episode
     for _ in range(8192 // size):
         slots = buffer.sample_batch(size).ids % buffer.capacity
         draws.append([arrays[0][slots], arrays[1][successor[successor[slots]]]])

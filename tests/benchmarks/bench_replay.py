@@ -49,7 +49,7 @@ def bare_write(arrays, values, rows=None):
 
 
 def columns_of(buffer):
-    return [cells.array for cells in buffer._contents.storage.layout.cells.values()]
+    return [cells.array for cells in buffer._contents_.storage.layout.cells.values()]
 
 
 def uniform_rows(shape, capacity, sizes):

@@ -105,7 +105,7 @@ def compressed_game(game, rows=ATARI_ROWS):
 
 def bare_decompression(buffer):
     """Unpack the distinct frames of a batch, with everything else prepared."""
-    ((store, _, arrays),), draws = buffer._contents._parts().frames, []
+    ((store, _, arrays),), draws = buffer._contents_._parts().frames, []
     pages, pool = store.pages, store.pages.pool
     for _ in range(100):
         slots = buffer.sample_batch(32).ids % buffer.capacity

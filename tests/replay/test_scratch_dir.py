@@ -11,7 +11,7 @@ from tests.helpers import filled
 def test_columns_are_mapped_from_files_that_have_no_name(tmp_path):
     (tmp_path / "obs").write_text("mine")
     buffer = filled(ReplayBuffer(9, scratch_dir=tmp_path), [{"obs": 1}, {"obs": 0.5}])
-    assert type(buffer._contents.storage.layout.cells["obs"].array.base).__name__ == "mmap"
+    assert type(buffer._contents_.storage.layout.cells["obs"].array.base).__name__ == "mmap"
     assert type(buffer.get([0, 1])["obs"]) is np.ndarray and buffer[1] == {"obs": 0.5}
     assert os.listdir(tmp_path) == ["obs"] and (tmp_path / "obs").read_text() == "mine"
 

@@ -338,9 +338,9 @@ def test_columns_are_freed_without_the_cycle_collector():
     gc.disable()
     try:
         buffer = filled(ReplayBuffer(4), [0])
-        narrow = weakref.ref(buffer._contents.storage.layout.cells[""].array)
+        narrow = weakref.ref(buffer._contents_.storage.layout.cells[""].array)
         buffer.append(0.5)
-        wide = weakref.ref(buffer._contents.storage.layout.cells[""].array)
+        wide = weakref.ref(buffer._contents_.storage.layout.cells[""].array)
         del buffer
         assert narrow() is None and wide() is None
     finally:

@@ -69,10 +69,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     trust_flags: bool = attrs.field(
         default=False, kw_only=True, **checked(check_flag, "trust_flags", fixed=True)
     )
-    _contents: Steps = attrs.field(init=False, repr=False, eq=False)  # type: ignore[assignment]
-    _first_view: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
+    _first_view_: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
 
-    _SHAPING = (*ReplayBuffer._SHAPING, "frames", "hindsight", "trust_flags")
+    _SHAPING_ = (*ReplayBuffer._SHAPING_, "frames", "hindsight", "trust_flags")
 
     if TYPE_CHECKING:  # What a view gives can be anything, but indexing always gives steps.
 
@@ -83,11 +82,12 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         def __getitem__(self, index: int | slice) -> Any: ...
         def __iter__(self) -> Iterator[Step]: ...
 
-    def _assemble(self) -> None:
-        super()._assemble()
-        self._first_view = saved_views.describe_view(self.view)
+    def _assemble_(self) -> None:
+        super()._assemble_()
+        self._contents_: Steps  # type: ignore[assignment]
+        self._first_view_ = saved_views.describe_view(self.view)
 
-    def _new_contents(self) -> Steps:  # type: ignore[override]
+    def _new_contents_(self) -> Steps:  # type: ignore[override]
         return Steps(weakref.proxy(self))
 
     def append(self, step: Step, stream: int = 0) -> int:
@@ -103,8 +103,8 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             stream = _check_stream(stream)
         if type(step) is not Step:
             step = check_step("step", step)
-        with self._lock:
-            return self._contents.append(step, stream)
+        with self._lock_:
+            return self._contents_.append(step, stream)
 
     def extend(
         self, transitions: Iterable[Step], stream: int = 0, *, priorities: Any = None
@@ -124,15 +124,15 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         if isinstance(transitions, EpisodeBuffer):
             if stream:
                 raise invalid("stream", "none for a merge, which keeps its episodes", str(stream))
-            return self._merge(transitions, priorities)
+            return self._merge_(transitions, priorities)
         if type(self).append is not EpisodeBuffer.append:
             append = functools.partial(self.append, stream=stream)
-            rows, first = bulk.counted(self._contents, bulk.check_many(transitions), priorities)
-            return bulk.append_each(self._contents, self._lock, append, rows, first)
+            rows, first = bulk.counted(self._contents_, bulk.check_many(transitions), priorities)
+            return bulk.append_each(self._contents_, self._lock_, append, rows, first)
         steps: Iterable[Step] = (check_step("step", step) for step in bulk.check_many(transitions))
-        stacked = self._contents.storage.stack(list(steps) if type(transitions) is list else steps)
-        with self._lock, self._contents.storage.trying():
-            contents = self._contents
+        stacked = self._contents_.storage.stack(list(steps) if type(transitions) is list else steps)
+        with self._lock_, self._contents_.storage.trying():
+            contents = self._contents_
             first = bulk.first_priorities(contents, priorities, stacked.rows)
             ids = contents.write(
                 contents.storage.fit_stacked(stacked), np.full(stacked.rows, stream)
@@ -155,18 +155,18 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         rows = count_rows("terminated", steps.terminated)
         named = _one_each(rows) if streams is None else _check_streams(streams, rows)
         if type(self).append is not EpisodeBuffer.append:
-            return self._append_split(steps, named, streams is None, priorities)
-        with self._lock:
-            contents = self._contents
+            return self._append_split_(steps, named, streams is None, priorities)
+        with self._lock_:
+            contents = self._contents_
             if priorities is None:
                 return contents.append_batch(steps, named, streams is None)
             first = bulk.first_priorities(contents, priorities, rows)
             ids = contents.append_batch(steps, named, streams is None)
             return bulk.prioritize(contents, ids, first)
 
-    def _append_split(self, steps: Step, streams: Array, one_each: bool, errors: Any) -> Ids:
+    def _append_split_(self, steps: Step, streams: Array, one_each: bool, errors: Any) -> Ids:
         """Send a batch through a subclass's `append`."""
-        contents = self._contents
+        contents = self._contents_
         if steps.truncated is False:
             steps = steps._replace(truncated=np.zeros(len(streams), bool))
         pairs = list(zip(contents.storage.split(steps), streams.tolist(), strict=True))
@@ -174,7 +174,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         if one_each:
             contents.note_batch_of_envs(len(pairs))
         return bulk.append_each(
-            contents, self._lock, lambda pair: self.append(pair[0], stream=pair[1]), pairs, first
+            contents, self._lock_, lambda pair: self.append(pair[0], stream=pair[1]), pairs, first
         )
 
     def append_episode(
@@ -203,8 +203,8 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             `[T]` ids.
         """
         options = {} if priorities is None else {"priorities": priorities}
-        with self._lock:
-            contents = self._contents
+        with self._lock_:
+            contents = self._contents_
             parts = observations, actions, rewards, terminated, extras
             steps = steps_of_episode(contents.storage, *parts)
             with contents.borrowed.for_an_episode(contents.linked) as stream:
@@ -215,8 +215,8 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
         stream = _check_stream(stream)
-        with self._lock:
-            self._contents.end_episode(stream)
+        with self._lock_:
+            self._contents_.end_episode(stream)
 
     def get(self, ids: Any, *, view: View | None = None) -> Any:
         """Read steps by id, as a `Batch.data`, with the goals that were stored.
@@ -230,9 +230,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         """
         if view is None:
             return super().get(ids)
-        with self._lock:
-            ids = self._contents.storage.check_stored(ids)
-            return self._contents.read_through(check_view(view), ids)
+        with self._lock_:
+            ids = self._contents_.storage.check_stored(ids)
+            return self._contents_.read_through(check_view(view), ids)
 
     def episodes(self) -> Iterator[Batch[Step]]:
         """Yield each stored episode, by its oldest stored step, as it was appended.
@@ -242,26 +242,26 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         Yields:
             A `Batch` whose data is a `Step` of `[T, ...]` arrays, in order.
         """
-        with self._lock:
-            episodes = self._contents.linked().episodes()
-        return filter(None, map(self._episode, episodes))
+        with self._lock_:
+            episodes = self._contents_.linked().episodes()
+        return filter(None, map(self._episode_, episodes))
 
-    def _episode(self, ids: Ids) -> Batch[Step] | None:
-        with self._lock:
-            ring, layout = self._contents.storage.ring, self._contents.storage.layout
+    def _episode_(self, ids: Ids) -> Batch[Step] | None:
+        with self._lock_:
+            ring, layout = self._contents_.storage.ring, self._contents_.storage.layout
             ids = ids[(ids >= ring.first_id) & (ids < ring.next_id)]
             weights = np.ones(len(ids), np.float32)
             return Batch(layout.read(ids % ring.capacity), ids, weights) if len(ids) else None
 
     def stats(self) -> EpisodeStats:
         """Give the counts of `ReplayBuffer.stats`, and those of episodes, from a pass over them."""
-        with self._lock:
-            return self._contents.stats()
+        with self._lock_:
+            return self._contents_.stats()
 
-    def _take_rows_of(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
-        contents = self._contents
+    def _take_rows_of_(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
+        contents = self._contents_
         assert isinstance(source, EpisodeBuffer)
-        theirs = source._contents
+        theirs = source._contents_
         if type(self).append is EpisodeBuffer.append:
             return bulk.prioritize(contents, contents.merge(theirs), priorities)
 
@@ -277,20 +277,20 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
         pairs = zip(source.stored_ids(), source, strict=True)
         with contents.borrowed.for_a_merge(contents.linked, theirs.linked()) as streams:
-            return bulk.append_each(contents, self._lock, append, pairs, priorities)
+            return bulk.append_each(contents, self._lock_, append, pairs, priorities)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings_(self) -> dict[str, Any]:
         stacks = [
             [f.stack, f.axis or 0, f.path_in("obs"), f.compress] for f in each_of(self.frames)
         ]
-        return super()._settings() | {
+        return super()._settings_() | {
             "kind": "EpisodeBuffer",
             "frames": sorted(stacks),
             "hindsight": self.hindsight and [self.hindsight.strategy, self.hindsight.ratio],
             "trust_flags": self.trust_flags,
         }
 
-    def _upgraded(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _upgraded_(self, state: dict[str, Any]) -> dict[str, Any]:
         if (settings := state["settings"])["kind"] != "EpisodeBuffer":
             return state
         # Format 1 had one `Frames` at most, and its users may now want `trust_flags`.
@@ -298,23 +298,23 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         settings = settings | {"frames": frames, "trust_flags": self.trust_flags}
         return state | {"settings": settings, "view": saved_views.upgraded(state["view"])}
 
-    def _small_state(self) -> dict[str, Any]:
-        views = {"first": self._first_view, "last": saved_views.describe_view(self.view)}
-        return super()._small_state() | {"view": views}
+    def _small_state_(self) -> dict[str, Any]:
+        views = {"first": self._first_view_, "last": saved_views.describe_view(self.view)}
+        return super()._small_state_() | {"view": views}
 
-    def _checked_small_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_small_state_(self, state: Mapping[str, Any]) -> dict[str, Any]:
         first, last = state["view"]["first"], state["view"]["last"]
         views = saved_views.restored_view(self.view, first, last), first
-        return super()._checked_small_state(state) | {"views": views}
+        return super()._checked_small_state_(state) | {"views": views}
 
-    def _take_small_state(self, state: Mapping[str, Any]) -> None:
-        self.view, self._first_view = state["views"]
-        super()._take_small_state(state)
+    def _take_small_state_(self, state: Mapping[str, Any]) -> None:
+        self.view, self._first_view_ = state["views"]
+        super()._take_small_state_(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if isinstance(first := state.get("_first_view"), str):  # As format 1 kept it.
-            state = state | {"_first_view": saved_views.from_repr(first)}
         super().__setstate__(state)
+        if isinstance(self._first_view_, str):  # As format 1 kept it.
+            self._first_view_ = saved_views.from_repr(self._first_view_)
 
 
 def _check_stream(stream: Any) -> int:

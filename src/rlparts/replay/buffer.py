@@ -78,17 +78,15 @@ class ReplayBuffer(Persistent, Generic[T]):
     scratch_dir: str | None = attrs.field(
         default=None, converter=to_scratch_dir, kw_only=True, on_setattr=_FIXED
     )
-    _on_sample: OnSample | None = attrs.field(
-        default=None, converter=_to_on_sample, kw_only=True, repr=False
+    _on_sample_: OnSample | None = attrs.field(
+        default=None, alias="on_sample", converter=_to_on_sample, kw_only=True, repr=False
     )
-    _lock: Any = attrs.field(init=False, repr=False, eq=False)
-    _contents: Transitions = attrs.field(init=False, repr=False, eq=False)
 
-    def _assemble(self) -> None:
-        super()._assemble()
-        self._lock, self._contents = forking.new_lock(self), self._new_contents()
+    def _assemble_(self) -> None:
+        self._lock_ = forking.new_lock(self)
+        self._contents_: Transitions = self._new_contents_()
 
-    def _new_contents(self) -> Transitions:
+    def _new_contents_(self) -> Transitions:
         storage = Storage(Ring(self.capacity), self.spec, Memory(self.scratch_dir))
         return Transitions(storage, self.sampler.prioritization)
 
@@ -104,9 +102,9 @@ class ReplayBuffer(Persistent, Generic[T]):
             ValidationError: For another structure or shape than before, a value that its field
                 cannot hold, or a capacity that cannot be allocated.
         """
-        with self._lock:
+        with self._lock_:
             # Straight to the generated writer, for speed. Priorities catch up at the next draw.
-            storage = self._contents.storage
+            storage = self._contents_.storage
             try:
                 return storage.layout.append(transition, None)
             except Misfit:
@@ -128,13 +126,13 @@ class ReplayBuffer(Persistent, Generic[T]):
             ValidationError: As `append`, naming the row.
         """
         if isinstance(transitions, ReplayBuffer):
-            return self._merge(transitions, priorities)
+            return self._merge_(transitions, priorities)
         if type(self).append is not ReplayBuffer.append:
-            rows, first = bulk.counted(self._contents, bulk.check_many(transitions), priorities)
-            return bulk.append_each(self._contents, self._lock, self.append, rows, first)
-        stacked = self._contents.storage.stack(bulk.check_many(transitions))
-        with self._lock, self._contents.storage.trying():
-            contents = self._contents
+            rows, first = bulk.counted(self._contents_, bulk.check_many(transitions), priorities)
+            return bulk.append_each(self._contents_, self._lock_, self.append, rows, first)
+        stacked = self._contents_.storage.stack(bulk.check_many(transitions))
+        with self._lock_, self._contents_.storage.trying():
+            contents = self._contents_
             first = bulk.first_priorities(contents, priorities, stacked.rows)
             ids = contents.write(contents.storage.fit_stacked(stacked))
             return bulk.prioritize(contents, ids, first)
@@ -154,10 +152,10 @@ class ReplayBuffer(Persistent, Generic[T]):
         """
         if type(self).append is not ReplayBuffer.append:
             return ReplayBuffer.extend(
-                self, self._contents.storage.split(columns), priorities=priorities
+                self, self._contents_.storage.split(columns), priorities=priorities
             )
-        with self._lock:
-            contents = self._contents
+        with self._lock_:
+            contents = self._contents_
             try:
                 if priorities is None:
                     return contents.storage.layout.append_batch(columns, None)
@@ -182,9 +180,9 @@ class ReplayBuffer(Persistent, Generic[T]):
             ValidationError: For an id that was never issued, an unknown path, or a value that
                 `append` would refuse.
         """
-        with self._lock:
-            selection = self._contents.storage.ring.select(ids)
-            self._contents.update(selection, values)
+        with self._lock_:
+            selection = self._contents_.storage.ring.select(ids)
+            self._contents_.update(selection, values)
             stored = selection.stored
             return len(selection.ids) if stored is None else int(np.count_nonzero(stored))
 
@@ -201,27 +199,27 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: For NaN or infinity, or if the sampler is not `Prioritized`.
         """
-        with self._lock:
-            priorities = bulk.priorities_of(self._contents)
-            return priorities.update(self._contents.storage.ring.select(ids), errors)
+        with self._lock_:
+            priorities = bulk.priorities_of(self._contents_)
+            return priorities.update(self._contents_.storage.ring.select(ids), errors)
 
     def clear(self) -> None:
         """Drop every row. Ids go on from where they were."""
-        with self._lock:
-            self._contents.clear()
+        with self._lock_:
+            self._contents_.clear()
 
-    def _merge(self, source: ReplayBuffer[Any], errors: Any) -> Ids:
+    def _merge_(self, source: ReplayBuffer[Any], errors: Any) -> Ids:
         source = copy.copy(source) if source is self else source
         one, other = sorted((self, source), key=id)  # One order, so that two merges cannot jam.
-        with one._lock, other._lock:
-            first = merging.priorities_for(self._contents, source._contents, errors)
-            return self._take_rows_of(source, first)
+        with one._lock_, other._lock_:
+            first = merging.priorities_for(self._contents_, source._contents_, errors)
+            return self._take_rows_of_(source, first)
 
-    def _take_rows_of(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
-        contents = self._contents
+    def _take_rows_of_(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
+        contents = self._contents_
         if type(self).append is not ReplayBuffer.append:
-            return bulk.append_each(contents, self._lock, self.append, source, priorities)
-        storage = source._contents.storage
+            return bulk.append_each(contents, self._lock_, self.append, source, priorities)
+        storage = source._contents_.storage
         fit = contents.storage.fit_batch
         ids = merging.merge(contents.storage, storage, lambda data, _: contents.write(fit(data)))
         return bulk.prioritize(contents, ids, priorities)
@@ -240,10 +238,10 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: If there are too few rows to draw, or every priority is 0.
         """
-        rng = self._generator(seed)
-        with self._lock:
+        rng = self._generator_(seed)
+        with self._lock_:
             batch = drawing.draw(
-                self._contents, self.sampler, batch_size, rng, self._hook(), as_list=True
+                self._contents_, self.sampler, batch_size, rng, self._hook_(), as_list=True
             )
         rows: list[T] = batch.data
         return rows
@@ -260,9 +258,9 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: As `sample`.
         """
-        rng = self.rng if seed is None else self._generator(seed)
-        with self._lock:
-            return drawing.draw(self._contents, self.sampler, batch_size, rng, self._hook())
+        rng = self.rng if seed is None else self._generator_(seed)
+        with self._lock_:
+            return drawing.draw(self._contents_, self.sampler, batch_size, rng, self._hook_())
 
     def epoch(
         self, batch_size: int, *, drop_last: bool = False, seed: CallSeed = None
@@ -278,15 +276,15 @@ class ReplayBuffer(Persistent, Generic[T]):
         """
         size = check_count("batch_size", batch_size)
         least = size if check_flag("drop_last", drop_last) else 1
-        with self._lock:
-            rng = self._generator(seed)
-            epoch = drawing.Epoch(self._contents, getattr(self.sampler, "window", None), rng)
+        with self._lock_:
+            rng = self._generator_(seed)
+            epoch = drawing.Epoch(self._contents_, getattr(self.sampler, "window", None), rng)
 
         def next_batch() -> Batch[T] | None:
-            with self._lock:
-                if len(ids := epoch.next_ids(self._contents, size)) < least:
+            with self._lock_:
+                if len(ids := epoch.next_ids(self._contents_, size)) < least:
                     return None
-                return drawing.read(self._contents, ids, None, rng, self._hook())
+                return drawing.read(self._contents_, ids, None, rng, self._hook_())
 
         return (batch for batch in iter(next_batch, None))
 
@@ -303,17 +301,17 @@ class ReplayBuffer(Persistent, Generic[T]):
         Returns:
             The new `Batch.data`, with the same B rows.
         """
-        return self._on_sample(data, rng) if self._on_sample else data
+        return self._on_sample_(data, rng) if self._on_sample_ else data
 
-    def _generator(self, seed: CallSeed) -> np.random.Generator:
+    def _generator_(self, seed: CallSeed) -> np.random.Generator:
         if seed is None:
             return self.rng
         return seed if isinstance(seed, np.random.Generator) else IntegerSeed(seed)
 
-    def _hook(self) -> OnSample | None:
+    def _hook_(self) -> OnSample | None:
         """`on_sample`, or None if it would do nothing."""
         method = self.on_sample
-        return self._on_sample if getattr(method, "__func__", None) is _NO_OVERRIDE else method
+        return self._on_sample_ if getattr(method, "__func__", None) is _NO_OVERRIDE else method
 
     # Looking inside
 
@@ -326,8 +324,8 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: For an id that is not stored.
         """
-        with self._lock:
-            data: T = self._contents.read(self._contents.storage.check_stored(ids), None)[0]
+        with self._lock_:
+            data: T = self._contents_.read(self._contents_.storage.check_stored(ids), None)[0]
             return data
 
     def get_priorities(self, ids: Any) -> NDArray[np.float64]:
@@ -336,32 +334,32 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: For an id that is not stored, or if the sampler is not `Prioritized`.
         """
-        with self._lock:
-            priorities = bulk.priorities_of(self._contents)
-            return priorities.get(self._contents.storage.ring.check_stored(ids))
+        with self._lock_:
+            priorities = bulk.priorities_of(self._contents_)
+            return priorities.get(self._contents_.storage.ring.check_stored(ids))
 
     def stored_ids(self) -> range:
         """Give the ids that are stored, from the oldest to the newest."""
-        with self._lock:
-            return self._contents.storage.ring.ids
+        with self._lock_:
+            return self._contents_.storage.ring.ids
 
     def count_drawable(self) -> int:
         """Give how many rows a sampler can choose among. Only a view makes that less than `len`."""
-        with self._lock:
-            drawable = self._contents.drawable(audit=False)
+        with self._lock_:
+            drawable = self._contents_.drawable(audit=False)
             return len(self) if drawable is None else len(drawable)
 
     @property
     def priorities(self) -> Priorities | None:
         """The priorities, as a sampler sees them. None unless the sampler is `Prioritized`."""
-        with self._lock:
-            self._contents.drawable(audit=False)  # Which tells the priorities of them.
-            return self._contents.priorities
+        with self._lock_:
+            self._contents_.drawable(audit=False)  # Which tells the priorities of them.
+            return self._contents_.priorities
 
     def stats(self) -> Stats:
         """Give the counts of stored, appended and drawn rows, and what follows from them."""
-        with self._lock:
-            return self._contents.stats()
+        with self._lock_:
+            return self._contents_.stats()
 
     @property
     def nbytes(self) -> int:
@@ -369,39 +367,39 @@ class ReplayBuffer(Persistent, Generic[T]):
 
         It leaves out the objects in object fields.
         """
-        with self._lock:
-            return self._contents.nbytes
+        with self._lock_:
+            return self._contents_.nbytes
 
     def describe(self) -> str:
         """Give a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
-        return self._description().as_text()
+        return self._description_().as_text()
 
     def _repr_html_(self) -> str:
-        return self._description().as_html()
+        return self._description_().as_html()
 
-    def _description(self) -> Description:
-        with self._lock:
-            sizes, rows = self._contents.nbytes_by_path(), []
-            for path, field in self._contents.storage.layout.fields.items():
+    def _description_(self) -> Description:
+        with self._lock_:
+            sizes, rows = self._contents_.nbytes_by_path(), []
+            for path, field in self._contents_.storage.layout.fields.items():
                 name = name_of(path) if path.isprintable() else repr(path)
                 about = str(field.shape), field.dtype.name, type(field.column).__name__
                 rows.append(FieldRow(name, *about, f"{sizes[path]:,}"))
-            return Description(ReplayBuffer.__repr__(self)[1:-1], rows, self._contents.stats())
+            return Description(ReplayBuffer.__repr__(self)[1:-1], rows, self._contents_.stats())
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} of {self.capacity} rows, {self.sampler!r}>"
 
     def __len__(self) -> int:
-        with self._lock:
-            return self._contents.storage.ring.count
+        with self._lock_:
+            return self._contents_.storage.ring.count
 
     @overload
     def __getitem__(self, index: int) -> T: ...
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        with self._lock:
-            storage = self._contents.storage
+        with self._lock_:
+            storage = self._contents_.storage
             ids = storage.ring.ids
             if isinstance(index, slice):
                 return storage.layout.rows(storage.ring.slots_of(ids[index]))
@@ -411,10 +409,10 @@ class ReplayBuffer(Persistent, Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         """Yield the rows that are stored now, less any that are dropped before their turn."""
-        start, stop = 0, self._contents.storage.ring.next_id
+        start, stop = 0, self._contents_.storage.ring.next_id
         while True:
-            with self._lock:
-                ring, layout = self._contents.storage.ring, self._contents.storage.layout
+            with self._lock_:
+                ring, layout = self._contents_.storage.ring, self._contents_.storage.layout
                 ids = range(max(start, ring.first_id), min(stop, ring.next_id))
                 ids = ids[: min(1024, layout.rows_per_chunk)]
                 rows = layout.rows(ring.slots_of(ids))

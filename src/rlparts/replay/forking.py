@@ -14,10 +14,10 @@ _PATIENCE_SECONDS = 1
 
 
 class Locked(Protocol):
-    _lock: Any
+    _lock_: Any
 
     @property
-    def _contents(self) -> Contents: ...
+    def _contents_(self) -> Contents: ...
 
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -34,25 +34,25 @@ class _ReaderOfSharedFiles:
     """The lock of a buffer whose files are the parent's. Each call ends with a check of them."""
 
     def __init__(self, buffer: Locked) -> None:
-        self._buffer, self._lock = weakref.proxy(buffer), threading.RLock()
-        self.acquire, self.release = self._lock.acquire, self._lock.release
+        self._buffer, self._lock_ = weakref.proxy(buffer), threading.RLock()
+        self.acquire, self.release = self._lock_.acquire, self._lock_.release
 
     def __enter__(self) -> None:
         self.acquire()
 
     def __exit__(self, *error: object) -> None:
         self.release()
-        self._buffer._contents.storage.memory.after_read()
+        self._buffer._contents_.storage.memory.after_read()
 
 
 def _alive() -> list[Locked]:
     found = (reference() for reference in _buffers.valuerefs())
-    return [buffer for buffer in found if buffer is not None and hasattr(buffer, "_contents")]
+    return [buffer for buffer in found if buffer is not None and hasattr(buffer, "_contents_")]
 
 
 def _wait_for_calls() -> None:
     held = _held_by_thread[threading.get_ident()] = []
-    for lock in [buffer._lock for buffer in _alive()]:
+    for lock in [buffer._lock_ for buffer in _alive()]:
         if lock.acquire(timeout=_PATIENCE_SECONDS):
             held.append(lock)
 
@@ -65,8 +65,8 @@ def _go_on() -> None:
 def _replace_locks() -> None:
     _go_on()
     for buffer in _alive():
-        shares_files = buffer._contents.storage.memory.is_inherited
-        buffer._lock = _ReaderOfSharedFiles(buffer) if shares_files else threading.RLock()
+        shares_files = buffer._contents_.storage.memory.is_inherited
+        buffer._lock_ = _ReaderOfSharedFiles(buffer) if shares_files else threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -45,7 +45,7 @@ def draws_in_parts(buffer: ReplayBuffer[Any]) -> bool:
     return (
         type(buffer.sampler).draw in BUILT_IN_DRAWS
         and type(buffer).sample_batch is ReplayBuffer.sample_batch
-        and buffer._hook() is None
+        and buffer._hook_() is None
     )
 
 
@@ -82,8 +82,8 @@ def priority_update(ids: Array, errors: Any, samplers: Iterable[Sampler]) -> tup
 
 def rehearse_update(buffer: ReplayBuffer[Any], ids: Array, values: Mapping[Any, Any]) -> None:
     """Raise what `buffer.update(ids, values)` would, but change no row."""
-    with buffer._lock:
-        storage = buffer._contents.storage
+    with buffer._lock_:
+        storage = buffer._contents_.storage
         layout = storage.layout
         try:
             write_back.plan(storage, storage.ring.select(ids), values)

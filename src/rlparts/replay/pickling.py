@@ -35,10 +35,10 @@ class Snapshot(NamedTuple):
 
 
 class Picklable(Protocol):
-    _lock: Any
+    _lock_: Any
 
-    def _snapshot(self) -> Snapshot: ...
-    def _start_loading(self, fields: dict[str, Any], contents: dict[str, Any]) -> Finish: ...
+    def _snapshot_(self) -> Snapshot: ...
+    def _start_loading_(self, fields: dict[str, Any], contents: dict[str, Any]) -> Finish: ...
 
 
 def relocated(scratch_dir: str | None) -> str | None:
@@ -75,7 +75,7 @@ class _Departure:
         return Arrival, (self._buffer,), None, self._items()
 
     def _items(self) -> Iterator[_Call]:
-        with self._buffer._lock:
+        with self._buffer._lock_:
             calls = self._calls()
             yield (first := next(calls))
             yield next(calls)
@@ -87,7 +87,7 @@ class _Departure:
         yield from rest
 
     def _calls(self) -> Iterator[_Call]:
-        fields, contents, attributes = self._buffer._snapshot()
+        fields, contents, attributes = self._buffer._snapshot_()
         sources: list[Rows] = []
         outline = _map_rows(contents, lambda rows: _numbered(rows, sources))
         yield _Call(Arrival.start, self, checkpoint.VERSION, fields, outline, attributes)
@@ -116,7 +116,7 @@ class Arrival:
             rows = _Awaited(place.shape, np.dtype(place.dtype), list)
             return self.awaited.setdefault(place.number, rows)
 
-        self.finish = self._buffer._start_loading(fields, _map_rows(outline, awaited))
+        self.finish = self._buffer._start_loading_(fields, _map_rows(outline, awaited))
         self.attributes = attributes
 
     def append(self, item: object) -> None:

@@ -56,10 +56,9 @@ class Inbox(Paced, Generic[T]):
     _sampled: int = attrs.field(init=False, default=0)
     _wanted: int = attrs.field(init=False, default=0)  # Drawable rows that the last batch needed.
 
-    def __attrs_post_init__(self) -> None:
+    def _assemble_(self) -> None:
         from rlparts.writers.server import Server  # Sockets are slow to import.
 
-        super().__attrs_post_init__()
         if os.name != "posix":
             raise invalid("Inbox", "a Unix, such as Linux", os.name, "Use WSL or ShardedReplay.")
         object.__setattr__(self, "sampler", self.buffer.sampler)

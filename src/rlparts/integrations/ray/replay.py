@@ -127,8 +127,7 @@ class ShardedReplay(Paced):
     _lost: int = attrs.field(init=False, default=0)
     _writers: int = attrs.field(init=False, default=0)
 
-    def __attrs_post_init__(self) -> None:
-        super().__attrs_post_init__()
+    def _assemble_(self) -> None:
         options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(self.actor_options or {})}
         options |= {"max_task_retries": -1, "max_concurrency": 1}
         options["max_restarts"] = -1 if self.checkpoint_dir else 0  # No journal: ids would repeat.
