@@ -49,6 +49,10 @@ class Node:
         """Give the values in this container, if `value` is of its kind and has its keys."""
         assert self.kind is not None
         kind = NoneType if value is None else container_kind(value)
+        if self.kind is dict and isinstance(
+            value, Mapping
+        ):  # Even one that has a class of its own.
+            kind = dict
         if kind is None or _family(kind, batch) != _family(self.kind, batch):
             expected = "None" if self.kind is NoneType else f"a {self.kind.__name__}"
             raise invalid(name_of(self.path), f"{expected}, as before", describe(value), PIN_OBJECT)
@@ -142,6 +146,8 @@ def attribute_names(kind: type[Any]) -> tuple[str, ...] | None:
     """The fields of a named tuple, dataclass or attrs class; None for any other class."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
+    if issubclass(kind, dict):
+        return None
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
     return tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else None
@@ -168,10 +174,10 @@ def defaults_of(kind: type[Any]) -> dict[str, Any]:
 
 def container_kind(value: Any) -> type[Any] | None:
     """The class that `value` is rebuilt as, if it is a container."""
+    if attribute_names(type(value)) is not None:  # First, as chex's dataclasses are mappings too.
+        return type(value)
     if isinstance(value, Mapping):
         return OrderedDict if isinstance(value, OrderedDict) else dict
-    if attribute_names(type(value)) is not None:
-        return type(value)
     return next((kind for kind in (list, tuple) if isinstance(value, kind)), None)
 
 
@@ -186,10 +192,10 @@ def list_shape(path: str, value: Any, depth: int = 0) -> tuple[int, ...] | None:
 
 
 def keys_of(container: Any) -> tuple[Any, ...]:
-    if container is None or isinstance(container, Mapping):
-        return () if container is None else tuple(container.keys())
-    names = attribute_names(type(container))
-    return tuple(range(len(container))) if names is None else names
+    names = () if container is None else attribute_names(type(container))
+    if names is not None:
+        return names
+    return tuple(container if isinstance(container, Mapping) else range(len(container)))
 
 
 def pack(kind: type[Any], keys: tuple[Any, ...], values: list[Any]) -> Any:
@@ -209,10 +215,10 @@ def pack(kind: type[Any], keys: tuple[Any, ...], values: list[Any]) -> Any:
 
 
 def values_of(container: Any, keys: tuple[Any, ...]) -> list[Any]:
-    if isinstance(container, Mapping):
-        return [container[key] for key in keys]
     if isinstance(container, (list, tuple)):
         return list(container)
+    if isinstance(container, Mapping) and attribute_names(type(container)) is None:
+        return [container[key] for key in keys]
     try:
         return [getattr(container, key) for key in keys]
     except AttributeError as error:

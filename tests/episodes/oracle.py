@@ -43,8 +43,8 @@ class Link:
     previous: int | None
     place: int
     ends: bool  # Whether its episode is known to end with it.
-    compared: bool = False  # Whether its `obs` was held against the last `next_obs`,
-    unflagged_reset: bool = False  # and differed.
+    unflagged_reset: bool = False  # Whether its `obs` ended the episode before it.
+    abandoned: bool = False  # Whether its writer left after it, with the episode open.
     next: int | None = None
 
 
@@ -64,8 +64,7 @@ class EpisodeOracle(Oracle):
             if previous is not None:
                 last = self.links[previous]
                 last.next = id_
-                link.compared = not last.ends and previous in self.ids
-                if link.compared and not self.trust_flags:
+                if not last.ends and previous in self.ids and not self.trust_flags:
                     differs = exact(step.obs) != exact(self.rows[previous].next_obs)
                     last.ends = link.unflagged_reset = differs
                 link.place = 0 if last.ends else last.place + 1
@@ -76,6 +75,11 @@ class EpisodeOracle(Oracle):
     def end_episode(self, stream):
         if stream in self.newest:
             self.links[self.newest[stream]].ends = True
+
+    def abandon(self, stream):
+        if stream in self.newest:
+            link = self.links[self.newest[stream]]
+            link.ends, link.abandoned = True, link.abandoned or not link.ends
 
     def may_have_changed_stream(self, id_):
         """Whole episodes share an unused stream, and move to another if the caller takes it."""
@@ -97,7 +101,7 @@ class EpisodeOracle(Oracle):
             if link.previous is not None and link.previous in old_ids:
                 link.previous += offset
             else:
-                link.previous, link.compared, link.unflagged_reset = None, False, False
+                link.previous, link.unflagged_reset = None, False
             if link.next is None:
                 link.ends = True
             else:
@@ -109,10 +113,13 @@ class EpisodeOracle(Oracle):
         """As `merge`, for an overridden `append`, which can be told only of streams and ends."""
         ids, streams = [], {}  # By the source's ids.
         steps = [(i, source.rows[i], dataclasses.replace(source.links[i])) for i in source.ids]
+        unflagged = set(filter(source.ends_unflagged, source.ids))
         for k, (id_, step, link) in enumerate(steps):
             stream = streams[id_] = streams.get(link.previous) or object()
             ids += self.write_steps([step], [stream], priorities and priorities[k : k + 1])
-            if link.ends or link.next is None:
+            if id_ in unflagged:
+                self.abandon(stream)
+            elif link.ends or link.next is None:
                 self.end_episode(stream)
         return ids
 
@@ -128,9 +135,9 @@ class EpisodeOracle(Oracle):
         link = self.links[id_]
         for place, later in enumerate(self.onwards(id_)[1:]):
             self.links[later].place = place
-        link.ends = True
+        link.ends, link.abandoned = True, False
         if link.next is not None:
-            self.links[link.next].compared = self.links[link.next].unflagged_reset = False
+            self.links[link.next].unflagged_reset = False
 
     def clear(self):
         super().clear()
@@ -169,11 +176,23 @@ class EpisodeOracle(Oracle):
     def unflagged_resets(self):
         return sum(self.links[id_].unflagged_reset for id_ in self.ids)
 
-    def mostly_resets(self):
-        """Whether a read that follows links may be refused."""
-        resets = self.unflagged_resets()
-        compared = sum(self.links[id_].compared for id_ in self.ids)
-        return 2 * resets > compared and resets >= min(8, max(3, self.capacity - 1))
+    def ends_unflagged(self, id_):
+        link = self.links[id_]
+        return link.abandoned or (link.next is not None and self.links[link.next].unflagged_reset)
+
+    def has_a_run(self):
+        """Whether a stream holds 8 episodes in a row that ended with no flag in under 16 steps."""
+        runs = {}  # By the last step of an episode.
+        for ids in self.episodes():
+            is_suspect = self.ends_unflagged(ids[-1]) and self.links[ids[-1]].place + 1 < 16
+            runs[ids[-1]] = runs.get(self.links[ids[0]].previous, 0) + 1 if is_suspect else 0
+        return max(runs.values(), default=0) >= 8
+
+    def refuses(self, draws):
+        """Whether a draw, or else a `get`, is refused for its links."""
+        view = self.view or Sequences(1)
+        follows_links = view.length != 1 or view.before or (draws and self.hindsight)
+        return bool(follows_links) and self.has_a_run()
 
     def stats(self):
         episodes = len(self.episodes())

@@ -9,6 +9,7 @@ from rlparts import EpisodeBuffer, Hindsight, NStep, Sequences, Step, Validation
 from tests.episodes.oracle import EpisodeOracle, stack
 from tests.episodes.test_episodes import step
 from tests.episodes.test_sequences import walk
+from tests.episodes.test_state_machine import Overriding
 from tests.helpers import filled, snapshot
 from tests.replay.documented import ReturnsToEnd
 from tests.replay.oracle import assert_exact, pick
@@ -85,16 +86,108 @@ def test_a_mistake_that_starts_late_is_noticed(clear):
         buffer.sample(1)
 
 
-@pytest.mark.parametrize(("resets", "continued", "refused"), [(7, 0, 0), (8, 7, 1), (8, 8, 0)])
-def test_it_takes_eight_resets_and_a_majority(resets, continued, refused):
-    steps = walk(0, continued + 1) + [step(100 * k, 0.5) for k in range(1, resets + 1)]
-    buffer = filled(EpisodeBuffer(99, view=THREE_STEPS), steps)
-    assert buffer.stats().unflagged_resets == resets
-    if refused:
-        with pytest.raises(ValidationError, match="8 of 15"):
+@pytest.mark.parametrize("streams", [1, 3])
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("length", [1, 2, 15])
+def test_it_takes_eight_ends_in_a_row_whatever_else_is_stored(length, reads, streams):
+    buffer = EpisodeBuffer(9000, view=THREE_STEPS)
+    buffer.append_batch(columns(np.arange(5000), np.arange(1, 5001)), streams=9)
+    for time in range(8 * length):
+        for stream in range(streams):
+            place = time % length if stream == 0 else time
+            buffer.append(step(place, place + 1), stream)
+        if reads:
+            buffer.get([0])
+    assert buffer.get([0]).reward == 1.75  # The eighth episode is still open.
+    buffer.append(step(0, 1))
+    with pytest.raises(ValidationError, match=r"8 in a row.*stream 0.*`truncated`.*`end_episode`"):
+        buffer.get([0])
+
+
+@pytest.mark.parametrize("ending", ["flag", "end_episode", "long"])
+def test_one_sound_episode_breaks_the_run(ending):
+    buffer = EpisodeBuffer(1000, view=THREE_STEPS)
+    for _ in range(3):
+        buffer.extend(walk(0, 5) * 7 + walk(0, 16 if ending == "long" else 5))
+        if ending == "flag":
+            buffer.update(buffer.stored_ids()[-1:], {"truncated": [True]})
+        elif ending == "end_episode":
+            buffer.end_episode()
+    assert buffer.get(range(5)).reward.tolist() == [1.75, 1.75, 1.75, 1.5, 1]
+
+
+def test_the_refusal_lasts_until_the_run_is_dropped_or_flagged():
+    buffer = filled(EpisodeBuffer(20, view=THREE_STEPS), walk(0, 2) * 8 + walk(0, 5))
+    mended = copy.deepcopy(buffer)
+    with pytest.raises(ValidationError, match="8 in a row"):
+        buffer.get([10])
+    buffer.append(step(5, 6))  # It drops the last step of the first episode.
+    mended.update([9], {"truncated": [True]})
+    assert buffer.get([10]).reward == mended.get([10]).reward == 1.5
+
+
+@pytest.mark.parametrize("good", [0, 50_000])
+def test_four_envs_that_take_turns_of_two_steps_on_one_stream(good):
+    buffer, times = EpisodeBuffer(100_000, view=NStep(5, gamma=1)), np.arange(40_000)
+    buffer.append_batch(columns(np.arange(good), np.arange(1, good + 1)), streams=0)
+    obs = times // 2 % 4 * 10**6 + times // 8 * 2 + times % 2
+    buffer.append_batch(columns(obs, obs + 1), streams=0)
+    with pytest.raises(ValidationError, match="`stream`"):
+        buffer.sample_batch(32)
+
+
+def test_observations_that_are_often_one_ulp_off():
+    rng, buffer = np.random.default_rng(0), EpisodeBuffer(1000, view=NStep(5, gamma=1))
+    values = rng.random(1001)
+    next_obs = np.where(rng.random(1000) < 0.45, np.nextafter(values[1:], 2), values[1:])
+    buffer.append_batch(columns(values[:-1], next_obs), streams=0)
+    with pytest.raises(ValidationError, match="trust_flags"):
+        buffer.sample_batch(32)
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_an_earlier_read_changes_no_verdict(reads_first):
+    buffer = filled(EpisodeBuffer(5000, view=THREE_STEPS), walk(0, 1000))
+    for times in [495, 25] if reads_first else [520]:
+        two_envs_on_one_stream(buffer, times)
+        with pytest.raises(ValidationError, match="`stream`"):
             buffer.sample(1)
-    else:
-        assert buffer.get([len(steps) - 2]).reward == 1
+
+
+@pytest.mark.parametrize("kind", [EpisodeBuffer, Overriding])
+@pytest.mark.parametrize(("steps", "envs"), [(32, 8), (2, 8), (24, 500), (200, 1)])
+def test_a_rollout_of_several_envs_that_is_flattened_time_first(kind, steps, envs):
+    rng, buffer = np.random.default_rng(0), kind(20_000, view=THREE_STEPS)
+    obs = rng.random((steps + 1, envs, 3))
+    flat = columns(obs[:-1].reshape(-1, 3), obs[1:].reshape(-1, 3))
+    buffer.append_batch(flat._replace(terminated=rng.random(steps * envs) < 0.05))
+    merged = EpisodeBuffer(20_000, view=THREE_STEPS)
+    merged.extend(buffer)
+    for each in (buffer, merged):
+        with pytest.raises(ValidationError, match="`streams`"):
+            each.sample_batch(4)
+
+
+def test_envs_that_only_look_like_a_rollout_are_cleared_by_their_next_step():
+    buffer, obs = EpisodeBuffer(100, view=THREE_STEPS), np.arange(8)
+    for time in range(3):
+        buffer.append_batch(columns(obs + time, obs + time + 1))
+    assert buffer.get(range(8)).reward.tolist() == [1.75] * 8
+
+
+def test_1024_envs_in_a_small_grid_at_their_first_step_are_no_mistake():
+    rng, buffer = np.random.default_rng(0), EpisodeBuffer(2000, view=THREE_STEPS)
+    obs = rng.integers(16, size=1024)
+    buffer.append_batch(columns(obs, (obs + rng.choice([-4, -1, 1, 4], 1024)) % 16))
+    assert buffer.sample_batch(1024).data.reward.tolist() == [1] * 1024
+
+
+def test_4096_envs_that_are_reset_by_hand_at_once_are_no_mistake():
+    rng, buffer = np.random.default_rng(0), EpisodeBuffer(30_000, view=THREE_STEPS)
+    for obs in rng.random((3, 3, 4096)):
+        buffer.append_batch(columns(obs[0], obs[1]))
+        buffer.append_batch(columns(obs[1], obs[2]))
+    assert buffer.get([0, 4096]).reward.tolist() == [1.5, 1]
 
 
 @pytest.mark.parametrize("count", [5, 200])
@@ -136,11 +229,16 @@ def test_one_step_of_each_env_is_no_mistake(obs, next_obs):
     assert buffer.sample_batch(len(obs)).data.reward.tolist() == [1] * len(obs)
 
 
-def test_episodes_with_no_flags_are_no_mistake():
-    buffer = filled(EpisodeBuffer(1000, view=THREE_STEPS), walk(0, 5) * 40)
-    assert buffer.get(range(200)).reward.tolist() == [1.75, 1.75, 1.75, 1.5, 1] * 40
+@pytest.mark.parametrize("length", [16, 20])
+def test_longer_episodes_with_no_flags_are_no_mistake(length):
+    buffer = EpisodeBuffer(1000, view=THREE_STEPS)
+    for each in walk(0, length) * 40:
+        buffer.append(each)
+        buffer.sample_batch(1)
+    returns = [1.75] * (length - 2) + [1.5, 1]
+    assert buffer.get(buffer.stored_ids()).reward.tolist() == returns * 40
     stats = buffer.stats()
-    assert (stats.episodes, stats.mean_length, stats.unflagged_resets) == (40, 5, 39)
+    assert (stats.episodes, stats.mean_length, stats.unflagged_resets) == (40, length, 39)
 
 
 @pytest.mark.parametrize("width", [1, 4])
@@ -155,7 +253,7 @@ def test_reads_in_a_long_loop_see_every_step_so_far(width, view):
             batch = Step(obs, obs, rng.integers(4, size=width), next_obs, ended, ended)
             buffer.append_batch(batch)
             oracle.write_steps([Step(*row) for row in zip(*batch[:6], strict=True)], range(width))
-            obs = np.where(rng.random(width) < 0.03, rng.random(width), next_obs)
+            obs = np.where(rng.random(width) < 0.02, rng.random(width), next_obs)
         id_ = pick(rng, oracle.ids[-pick(rng, [5, 30, 150]) :])
         assert_exact(buffer.get([id_]), stack([oracle.read(id_)[0]]))
         assert buffer.count_drawable() == len(oracle.drawable())

@@ -1,6 +1,5 @@
 """Every pairing of `EpisodeBuffer`'s features, against a naive oracle."""
 
-import contextlib
 import copy
 import pickle
 import tempfile
@@ -194,13 +193,14 @@ class Pair:
         self.oracle = EpisodeOracle(capacity, self.sampler(), **behaviour)
         self.options = behaviour | any_storage(rng, envs, folder)
         self.options["on_sample"] = pick(rng, [None, None, wrapped])
+        self.seed = capacity
         self.buffer = self.new_buffer()
         # Streams that take turns, as in most loops, are linked and followed in ways of their own.
         self.regularity, self.width = pick(rng, [0, 0, 0.9]), pick(rng, [1, 2, 3])
 
     def new_buffer(self):
         capacity = self.oracle.capacity
-        return self.kind(capacity, sampler=self.sampler(), seed=capacity, **self.options)
+        return self.kind(capacity, sampler=self.sampler(), seed=self.seed, **self.options)
 
     def errors(self, rng, count):
         """What to pass as `priorities=`."""
@@ -260,7 +260,7 @@ class Pair:
 
     def has_a_step_before(self, id_):
         view, self.buffer.view = self.buffer.view, Sequences(1, before=1, across_episodes=True)
-        assume(not self.oracle.mostly_resets())
+        assume(not self.oracle.has_a_run())
         found, self.buffer.view = self.buffer.get([id_]).mask[0, 0], view
         return found
 
@@ -268,9 +268,13 @@ class Pair:
         self.buffer.end_episode(stream := pick(rng, STREAMS))
         self.oracle.end_episode(stream)
 
+    def abandon(self, rng, count):
+        self.buffer._abandon_(stream := pick(rng, STREAMS))
+        self.oracle.abandon(stream)
+
     def write_anyhow(self, rng, count):
         ways = [self.append, self.append_batch, self.step_a_vector_env, self.extend] * 2
-        way = pick(rng, [*ways, self.append_episode, self.end_episode])
+        way = pick(rng, [*ways, self.append_episode, self.end_episode, self.abandon])
         (self.step_a_vector_env if rng.random() < self.regularity else way)(rng, count)
 
     def merge(self, rng, source):
@@ -315,8 +319,7 @@ class Machine(RuleBasedStateMachine):
     def write_and_draw_in_turn(self, count):
         for _ in range(3):
             self.pair.write_anyhow(self.rng, count)
-            with self.unless_mostly_resets():
-                self.check_draws()
+            self.check_draws()
 
     @rule(count=st.integers(1, 3))
     def write_and_read_one_step_in_turn(self, count):
@@ -324,8 +327,7 @@ class Machine(RuleBasedStateMachine):
         for _ in range(5):
             self.pair.write_anyhow(self.rng, count)
             if ids := self.oracle.ids:
-                with self.unless_mostly_resets():
-                    self.check_get([pick(self.rng, ids)])
+                self.check_get([pick(self.rng, ids)])
 
     @rule(capacity=st.sampled_from([None, 3, 10]))
     def merge(self, capacity):
@@ -435,21 +437,20 @@ class Machine(RuleBasedStateMachine):
                 self.oracle.capacity = max(1, len(old)) + spare
             self.pair.buffer = self.pair.new_buffer()
             self.buffer.restore(path)
-        if self.oracle.in_window() and not self.oracle.mostly_resets() and self.rng.random() < 0.5:
+        if self.oracle.in_window() and not self.oracle.refuses(True) and self.rng.random() < 0.5:
             batch = self.buffer.sample_batch(1)
             assert_exact(batch, old.sample_batch(1))
             self.oracle.count_as_drawn(self.drawn_ids(batch))
 
     # Reading
 
-    @contextlib.contextmanager
-    def unless_mostly_resets(self):
-        try:
-            yield
-        except ValidationError as error:
-            if "trust_flags" not in str(error) or not self.oracle.mostly_resets():
-                raise
-            self.epoch = None
+    def check_refusal(self, draws=True):
+        """Tell whether the oracle refuses this kind of read, and see that the buffer does too."""
+        if not self.oracle.refuses(draws):
+            return False
+        with pytest.raises(ValidationError, match="8 in a row"):
+            self.buffer.sample_batch(1) if draws else self.buffer.get(self.oracle.ids[:1])
+        return True
 
     def drawn_ids(self, batch):
         view = self.oracle.view
@@ -467,8 +468,9 @@ class Machine(RuleBasedStateMachine):
     def check_draws(self):
         buffer, oracle = self.buffer, self.oracle
         oracle.check_ids_and_priorities(buffer)
-        if not oracle.mostly_resets():
-            oracle.check_too_few(buffer)
+        if self.check_refusal():
+            return
+        oracle.check_too_few(buffer)
         if not (size := min(3, len(oracle.in_window()))):
             return
         batch = buffer.sample_batch(size, seed := int(self.rng.integers(2**32)))
@@ -483,15 +485,17 @@ class Machine(RuleBasedStateMachine):
 
     @rule(size=st.integers(1, 4), drop_last=st.booleans())
     def go_through_an_epoch(self, size, drop_last):
-        with self.unless_mostly_resets():
+        for _ in range(3):
+            if self.check_refusal():
+                self.epoch = None
+                break
             self.epoch = self.epoch or Epoch(self.buffer, self.oracle, size, drop_last)
-            for _ in range(3):
-                if (batch := self.epoch.next_batch(self.drawn_ids)) is None:
-                    self.epoch = None
-                    break
-                self.check_rows(batch)
-                if self.rng.random() < 0.5:
-                    self.pair.write_anyhow(self.rng, 1)
+            if (batch := self.epoch.next_batch(self.drawn_ids)) is None:
+                self.epoch = None
+                break
+            self.check_rows(batch)
+            if self.rng.random() < 0.5:
+                self.pair.write_anyhow(self.rng, 1)
 
     def check_episodes(self):
         batches, episodes = list(self.buffer.episodes()), self.oracle.episodes()
@@ -501,7 +505,7 @@ class Machine(RuleBasedStateMachine):
             assert batch.weights.tolist() == [1] * len(ids)
 
     def check_get(self, ids=None):
-        if ids := ids or self.oracle.ids:
+        if (ids := ids or self.oracle.ids) and not self.check_refusal(draws=False):
             assert_exact(self.buffer.get(ids), stack([self.oracle.read(id_)[0] for id_ in ids]))
 
     def check_indexing(self):
@@ -517,8 +521,7 @@ class Machine(RuleBasedStateMachine):
             checks = [self.check_draws, self.check_get, self.check_stats]
             checks.append(pick(self.rng, [self.check_episodes, self.check_indexing]))
             for k in self.rng.permutation(4)[:3]:  # Any of them may be the first to link.
-                with self.unless_mostly_resets():
-                    checks[k]()
+                checks[k]()
 
 
 @rounds

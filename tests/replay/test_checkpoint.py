@@ -65,7 +65,7 @@ print([buffer.sample_batch(3) for _ in range(20)])"""
 def test_numpy_can_inspect_it_and_it_holds_only_stored_rows(path):
     example(10**6).save(path)
     with np.load(path) as file:
-        assert json.loads(file["header"].item()) == {"format": "rlparts checkpoint", "version": 2}
+        assert json.loads(file["header"].item()) == {"format": "rlparts checkpoint", "version": 3}
         assert file["data/x"][:, 0].tolist() == list(range(6))
         assert all(file[name].dtype != object for name in file.files)
     assert path.stat().st_size < 5000 and os.listdir(path.parent) == [path.name]
@@ -155,8 +155,8 @@ def test_foreign_and_newer_files_are_refused(path):
     np.savez(path, x=np.ones(3))
     assert_refused(path, "not an rlparts checkpoint")
     example().save(path)
-    rewrite(path, "header.npy", lambda data: data.replace(b'"version": 2', b'"version": 3'))
-    assert_refused(path, "version 3, from a newer rlparts")
+    rewrite(path, "header.npy", lambda data: data.replace(b'"version": 3', b'"version": 4'))
+    assert_refused(path, "version 4, from a newer rlparts")
 
 
 def test_absurd_sizes_are_refused(path):

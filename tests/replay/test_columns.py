@@ -1,6 +1,7 @@
 """`Bits`, `Sparse`, `Compressed` and users' columns. The state machines do the rest."""
 
 import itertools
+import mmap
 import pickle
 
 import numpy as np
@@ -269,3 +270,40 @@ def test_a_column_without_its_methods_says_so():
     with pytest.raises(NotImplementedError):
         buffer.append({"x": 1})
     assert buffer.stored_ids() == range(0)
+
+
+class Fragile(Column):
+    def encode(self, values):
+        if (values < 0).any():
+            raise RuntimeError("out of order")
+        return values
+
+    def decode(self, stored, shape, dtype):
+        return stored
+
+
+@pytest.mark.parametrize("write", ["append", "extend", "append_batch", "update"])
+def test_any_error_of_a_column_takes_back_the_widening_of_the_others(write):
+    buffer = filled(ReplayBuffer(4, spec={"x": Fragile()}), [{"x": 1, "y": 1}])
+    before, row, batch = snapshot(buffer), {"x": -1, "y": 0.5}, {"x": [-1], "y": [0.5]}
+    arguments = {
+        "append": [row],
+        "extend": [[row]],
+        "append_batch": [batch],
+        "update": [[0], batch],
+    }
+    with pytest.raises(RuntimeError, match="out of order"):
+        getattr(buffer, write)(*arguments[write])
+    assert snapshot(buffer) == before and type(buffer[0]["y"]) is int
+
+
+def test_a_pool_grows_where_a_mapping_cannot_be_resized(monkeypatch):
+    class Fixed(mmap.mmap):
+        @property
+        def resize(self):
+            raise AttributeError("resize")
+
+    monkeypatch.setattr(mmap, "mmap", Fixed)
+    rows = np.random.default_rng(0).random((50, 300))
+    buffer = filled(ReplayBuffer(50, spec={"": Sparse()}), rows)
+    np.testing.assert_array_equal(buffer.get(range(50)), rows)

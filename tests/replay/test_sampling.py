@@ -118,3 +118,13 @@ def test_a_users_sampler_is_checked(result):
     with pytest.raises(ValidationError, match=r"sampler\.draw"):
         buffer.sample(2)
     assert snapshot(buffer) == before
+
+
+@pytest.mark.parametrize("sampler", [Uniform(replace=True), Prioritized()])
+@pytest.mark.parametrize("size", [10**12, 2**62, 10**7])
+def test_a_batch_that_no_memory_holds_is_refused(sampler, size):
+    buffer = filled(ReplayBuffer(1, sampler=sampler, seed=0), [np.zeros(10**7)])
+    state = buffer.rng.bit_generator.state
+    with pytest.raises(ValidationError, match="batch_size"):
+        buffer.sample_batch(size)
+    assert buffer.rng.bit_generator.state == state and buffer.stats().drawn == 0

@@ -405,3 +405,26 @@ def test_short_lists_are_checked_like_arrays():
     buffer = filled(ReplayBuffer(2), [{"x": [0.5, 1.5]}] * 2)
     for bad in ([0.5], [0.5, "1"], [0.5, None], [0.5, 2**53 + 1], [[0.5], [1.5]]):
         refused(buffer, buffer.append, {"x": bad}, match="x: expected")
+
+
+def test_a_dataclass_that_is_also_a_mapping_comes_back_as_its_class(tmp_path):
+    chex = pytest.importorskip("chex")
+
+    @chex.dataclass(frozen=True)
+    class Transition:
+        obs: object
+        reward: float
+
+    buffer, restored = ReplayBuffer(9), ReplayBuffer(9)
+    buffer.append(Transition(obs=Transition(obs=1, reward=2.0), reward=0.5))
+    buffer.append_batch(buffer.get([0]))
+    buffer.update([1], {"reward": [7]})
+    buffer.save(tmp_path / "b")
+    restored.restore(tmp_path / "b")
+    for each in (buffer, restored):
+        data = each.get([0, 1])
+        assert type(data) is type(data.obs) is type(each[0]) is Transition
+        assert data.reward.tolist() == [0.5, 7] and data.obs.obs.tolist() == [1, 1]
+
+    dicts = filled(ReplayBuffer(9), [{"obs": 1, "reward": 0.5}, Transition(obs=2, reward=1.5)])
+    assert dicts[1] == {"obs": 2, "reward": 1.5}

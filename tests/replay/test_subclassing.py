@@ -1,10 +1,12 @@
 import copy
 import pickle
+import threading
 
 import attrs
 import numpy as np
 import pytest
 
+import rlparts
 from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Step, ValidationError
 from tests.helpers import filled
 
@@ -147,3 +149,47 @@ def test_restore_asks_a_new_buffer_for_no_state(tmp_path):
     saved.save(tmp_path / "b")
     restored.restore(tmp_path / "b")
     assert restored.mean == 3
+
+
+@pytest.mark.parametrize("kind", [Counting, Tagged])
+def test_ordinary_private_names_belong_to_the_subclass(kind, tmp_path):
+    buffer = kind(9, seed=0)
+    ours = [name for name in dir(buffer) if name.startswith("_") and not name.endswith("__")]
+    names = {name.rstrip("_") for name in ours} | {"_storage", "_generator"}
+    vars(buffer).update(dict.fromkeys(names, "mine"))
+    buffer.extend([Step(k, 0, 0, k + 1, False) for k in range(3)])
+    buffer.save(tmp_path / "b")
+    buffer.restore(tmp_path / "b")
+    for each in (buffer, pickle.loads(pickle.dumps(buffer)), copy.deepcopy(buffer)):
+        assert [step.obs for step in each.sample(3, seed=0)] == [0, 1, 2]
+        assert {getattr(each, name) for name in names} == {"mine"}
+
+
+def test_a_subclass_can_hold_its_own_lock_around_append():
+    class Guarded(ReplayBuffer):
+        def __init__(self, capacity):
+            super().__init__(capacity)
+            self._lock = threading.Lock()
+
+        def append(self, transition):
+            with self._lock:
+                return super().append(transition)
+
+    assert Guarded(4).extend([1, 2]).tolist() == [0, 1]
+
+
+def test_every_private_name_of_a_class_to_subclass_ends_with_an_underscore():
+    kinds = [kind for name in rlparts.__all__ if isinstance(kind := getattr(rlparts, name), type)]
+    kinds = [kind for kind in kinds if not issubclass(kind, tuple) and kind is not rlparts.Window]
+    names = {name for kind in kinds for name in dir(kind)}
+    names |= {field.name for kind in kinds if attrs.has(kind) for field in attrs.fields(kind)}
+    assert [name for name in names if name.startswith("_") and not name.endswith("_")] == []
+
+
+@pytest.mark.parametrize("style", [lambda cls: cls, attrs.define])
+def test_a_default_in_a_subclass_leaves_its_bases_untouched(style):
+    middle = attrs.define(type("Middle", (Prioritized,), {}))
+    before = [dict(vars(base)) for base in middle.__mro__]
+    assert style(type("Sharp", (middle,), {"alpha": 1}))().alpha == 1
+    assert [dict(vars(base)) for base in middle.__mro__] == before
+    assert middle().alpha == Prioritized().alpha == 0.6

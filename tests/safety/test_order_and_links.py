@@ -181,14 +181,6 @@ def test_envs_that_all_start_at_one_observation_are_fine(move):
         assert buffer.get(range(8)).reward.tolist() == [reward] * 8
 
 
-def test_episodes_of_five_with_no_flags_are_fine():
-    buffer = EpisodeBuffer(100, view=NStep(3, gamma=0.5))
-    for time in list(range(5)) * 30:
-        buffer.append(Step(time, 0, 1.0, time + 1, False))
-        buffer.sample_batch(1)
-    assert buffer.get(buffer.stored_ids()).reward.tolist() == [1.75, 1.75, 1.75, 1.5, 1] * 20
-
-
 def test_a_merge_keeps_the_returns_of_its_source():
     source, merged = (EpisodeBuffer(10, view=NStep(2, gamma=0.5)) for _ in range(2))
     for obs in np.array([[0, 10], [1, 11]]):

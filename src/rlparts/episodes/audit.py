@@ -1,69 +1,176 @@
-"""Notices steps that were appended in a way that makes every window one step long."""
+"""Refuses to follow links between steps that were appended in a way that cuts windows short."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from rlparts.episodes.evidence import StepEvidence
-from rlparts.episodes.links import CONTINUES, UNFLAGGED_RESET, Links
-from rlparts.validation import invalid
+from rlparts.episodes.links import NO_STEP, UNFLAGGED_RESET, Links
+from rlparts.validation import Array, check_count, invalid
 
-_MIN_RESETS = 8  # Fewer can be chance.
-_MIN_CHAIN = 3  # As can fewer envs that happen to start where their neighbours went.
-_STREAMS_EXAMINED = 256
-_AUDITS_A_LAP = 16
+RUN = 8  # This many episodes in a row are an error,
+SHORT = 16  # if each ended with no flag, and has fewer steps than this.
+_REMEDIES = (
+    "If they really end there, set `truncated` or call `end_episode`. If several envs took turns,"
+    " give each its own `stream` in `append`, or name their `streams` in `append_batch`. If"
+    " observations are normalised or augmented before they are appended, build the buffer with"
+    " `trust_flags=True`. If they came through a `Writer`, keep the writer for the whole episode:"
+    " a `Pool` makes a new copy for each task."
+)
 
 
 class Audit:
-    """Looks over the links now and then, so that a read costs no more for it.
+    """Judges the stored steps. When it last looked changes only how long that takes.
 
     Attributes:
-        widest_batch: The most rows in an `append_batch` that named no streams.
-        due: The next id from which to look again.
+        abandoned: The ids of the steps at which a writer left its episode open.
+        widest_batch: The most rows in an `append_batch` without `streams` that was a vector env's.
+        rollout: The last id of such a batch that held consecutive steps instead, or `NO_STEP`.
+        due: Until the ring's `next_id` reaches this, the verdict stays favourable.
     """
 
-    def __init__(self) -> None:
-        self.widest_batch = self.due = 0
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self.abandoned: set[int] = set()
+        self.widest_batch, self.rollout, self.due = 0, NO_STEP, 0
+        self._suspects: list[int] = []  # The ids of unflagged ends that may complete a run.
+        self._scanned = 0  # The resets before this id have been made suspects.
+        self._longest_run = 0
 
-    def check(self, links: Links, evidence: StepEvidence) -> None:
-        """Refuse links that are up to date, if most steps fail to continue."""
-        ring = links.ring
-        self._check_streams(links, evidence)
-        resets, continued = (
-            sum(np.count_nonzero(part == relation) for part in ring.stored(links.relations))
-            for relation in (UNFLAGGED_RESET, CONTINUES)
-        )
-        if resets > continued and resets >= min(_MIN_RESETS, max(3, ring.capacity - 1)):
-            raise invalid(
-                "steps",
-                "each `obs` to be the last `next_obs` of its stream",
-                f"{resets} of {resets + continued} that are not, so windows would be one step long",
-                "Give each env its own `stream` in `append`. For consecutive steps in"
-                " `append_batch`, pass `streams=0`. If observations are normalised or augmented"
-                " before they are appended, build the buffer with `trust_flags=True`.",
-            )
-        self.due = ring.next_id + 1 + ring.count // _AUDITS_A_LAP
+    def start_over(self) -> None:
+        """Have the next check look at all steps again."""
+        self.due, self._scanned, self._suspects = 0, 0, sorted(self.abandoned)
 
-    def _check_streams(self, links: Links, evidence: StepEvidence) -> None:
-        """Do the only steps of neighbouring streams continue each other?"""
-        ring, heads = links.ring, links.heads[: self.widest_batch]
-        slots = heads % ring.capacity
-        # With no step stored before them on their stream.
-        alone = (heads >= ring.first_id) & (ring.ids_at(links.previous_on_stream[slots]) >= heads)
-        is_open = links.next_places[: len(heads)] > 0
-        pairs = alone[:-1] & is_open[:-1] & alone[1:] & (heads[1:] == heads[:-1] + 1)
-        ids = heads[:-1][pairs][-_STREAMS_EXAMINED:]
-        slots, next_slots = ids % ring.capacity, (ids + 1) % ring.capacity
-        moved = ~evidence.same_observations(slots, slots)
-        chained = slots[moved & evidence.same_observations(slots, next_slots)]
-        if (
-            2 * len(chained) > np.count_nonzero(moved)
-            and evidence.count_distinct(chained) >= _MIN_CHAIN
-        ):
+    def abandon(self, ids: list[int]) -> None:
+        """Note that episodes end at these steps with no flag."""
+        ring = self._links.ring
+        if len(self.abandoned) > 2 * ring.count:
+            self.abandoned = {id_ for id_ in self.abandoned if id_ >= ring.first_id}
+            self.start_over()
+        self.due = 0
+        self._suspects += ids
+        self.abandoned.update(ids)
+
+    def note_batch(self, evidence: StepEvidence, rows: int) -> None:
+        """Judge the newest `rows` steps, which came in an `append_batch` without `streams`."""
+        links, ring = self._links, self._links.ring
+        links.catch_up(evidence)
+        slots = ring.slots_of(ring.ids[max(0, ring.count - rows) :])
+        before = links.previous_on_stream[slots]
+        continuing = (before != slots) & (links.next_in_episode[before] == slots)
+        if 2 * np.count_nonzero(continuing) > rows:  # So the last such batch was no rollout either.
+            self.widest_batch, self.rollout = rows, NO_STEP
+        elif evidence.is_rollout(slots):
+            self.due, self.rollout = 0, ring.next_id - 1
+        else:
+            self.widest_batch = max(self.widest_batch, rows)
+
+    def check(self, evidence: StepEvidence) -> None:
+        """Raise if a stream holds a run of short, unflagged episodes, or a rollout is stored."""
+        ring = self._links.ring
+        if self.rollout >= ring.first_id:
             raise invalid(
                 "streams",
                 "one step of each env, in an `append_batch` without `streams`",
-                "consecutive steps of one env, so windows would be one step long",
-                "Pass `streams=0` for a rollout or a flat data set. If they really are as many"
-                " envs, pass `streams=range(n)`.",
+                "consecutive steps, so windows would be one step long",
+                "Pass `streams=0` for the steps of one env, or the `streams` of several. If they"
+                " really are as many envs, pass `streams=range(n)`.",
             )
+        if self._links.linked > self._scanned:
+            self._scan()
+        spare = 0 if self._suspects else self._spare_steps(evidence)
+        if spare <= 0:
+            self._links.catch_up(evidence)
+            self._scan()
+            self._clear_suspects()
+            spare = RUN - self._longest_run
+        self.due = ring.next_id + spare
+
+    def _spare_steps(self, evidence: StepEvidence) -> int:
+        """Return how many more steps it would take to complete a run, without linking any.
+
+        Linking at each draw would slow a training loop by a third. But a run grows by at most one
+        episode for each step on its stream, and not at all while the observations repeat.
+        """
+        ring, spare = self._links.ring, RUN - self._longest_run
+        start, count = self._scanned % ring.capacity, ring.next_id - self._scanned
+        if count > min(start, ring.capacity - start):
+            return 0
+        all_streams, stop = self._links.streams, start + count
+        streams = all_streams[start:stop]
+        rounds = 1 + int(np.count_nonzero(streams[1:] <= streams[:-1]))  # Each has a stream once.
+        if rounds < spare:
+            return spare - rounds
+        width, rest = divmod(count, rounds)
+        in_turns = (
+            not rest and all_streams[start - width : stop - width].tobytes() == streams.tobytes()
+        )
+        if in_turns and evidence.all_continue(start - width, start, count):
+            self._scanned = ring.next_id
+            return spare
+        return 0
+
+    def _scan(self) -> None:
+        """Make a suspect of each short episode that a newly linked step has ended without a flag."""
+        links, ring = self._links, self._links.ring
+        for span in ring.spans(max(self._scanned, ring.first_id), links.linked):
+            (resets,) = (links.relations[span] == UNFLAGGED_RESET).nonzero()
+            if len(resets):
+                ends: Array = links.previous_on_stream[resets + span.start]
+                self._suspects += ring.ids_at(ends[links.places[ends] < SHORT - 1]).tolist()
+        self._scanned = links.linked
+
+    def _clear_suspects(self) -> None:
+        while self._suspects:
+            ends = self._run_up_to(self._suspects[-1])
+            if len(ends) == RUN:
+                raise self._error(ends)
+            self._longest_run = max(self._longest_run, len(ends))
+            self._suspects.pop()
+
+    def _run_up_to(self, id_: int) -> list[int]:
+        """Return the last ids of the short, unflagged episodes in a row that end at `id_`."""
+        links, ring, ends = self._links, self._links.ring, list[int]()
+        while len(ends) < RUN and id_ >= ring.first_id:
+            length = links.places.item(id_ % ring.capacity) + 1
+            if length >= SHORT or not self.ends_unflagged(id_):
+                break
+            ends.append(id_)
+            for _ in range(length):
+                id_ = links.id_before(id_)
+        return ends
+
+    def ends_unflagged(self, id_: int) -> bool:
+        """Whether an episode ends at this stored step with no flag."""
+        links, slot = self._links, id_ % self._links.ring.capacity
+        after = links.next_on_stream.item(slot)
+        is_reset = after != slot and links.relations.item(after) == UNFLAGGED_RESET
+        return is_reset or id_ in self.abandoned
+
+    def merge(self, source: Audit) -> None:
+        """Take over what is known of the newest steps, which are all of the source's."""
+        theirs = source._links.ring
+        offset = self._links.ring.next_id - theirs.next_id
+        self.abandon([id_ + offset for id_ in source.abandoned if id_ >= theirs.first_id])
+        if source.rollout >= theirs.first_id:
+            self.rollout = source.rollout + offset
+
+    def _error(self, ends: list[int]) -> Exception:
+        stream = self._links.streams.item(ends[0] % self._links.ring.capacity)
+        expected = f"episodes that end with a flag, or have {SHORT} steps or more"
+        got = f"{RUN} in a row that do not, up to id {ends[0]} on stream {stream}"
+        return invalid("steps", expected, got, _REMEDIES)
+
+    def to_state(self) -> dict[str, Any]:
+        stored = sorted(id_ for id_ in self.abandoned if id_ >= self._links.ring.first_id)
+        return {"widest_batch": self.widest_batch, "rollout": self.rollout, "abandoned": stored}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        newest = self._links.ring.next_id - 1
+        self.widest_batch = check_count("widest_batch", state["widest_batch"], 0)
+        # Formats 1 and 2 have neither of these.
+        self.rollout = check_count("rollout", state.get("rollout", NO_STEP), NO_STEP, newest)
+        self.abandon([check_count("abandoned", i, 0, newest) for i in state.get("abandoned", ())])

@@ -154,25 +154,27 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         steps = steps if type(steps) is Step else check_step("steps", steps)
         rows = count_rows("terminated", steps.terminated)
         named = _one_each(rows) if streams is None else _check_streams(streams, rows)
-        if type(self).append is not EpisodeBuffer.append:
-            return self._append_split_(steps, named, streams is None, priorities)
         with self._lock_:
             contents = self._contents_
-            if priorities is None:
-                return contents.append_batch(steps, named, streams is None)
-            first = bulk.first_priorities(contents, priorities, rows)
-            ids = contents.append_batch(steps, named, streams is None)
-            return bulk.prioritize(contents, ids, first)
+            first_id = contents.storage.ring.next_id
+            if type(self).append is not EpisodeBuffer.append:
+                ids = self._append_split_(steps, named, priorities)
+            elif priorities is None:
+                ids = contents.append_batch(steps, named)
+            else:
+                first = bulk.first_priorities(contents, priorities, rows)
+                ids = bulk.prioritize(contents, contents.append_batch(steps, named), first)
+            if streams is None and rows > contents.audit.widest_batch:
+                contents.note_batch_of_envs(contents.storage.ring.next_id - first_id)
+            return ids
 
-    def _append_split_(self, steps: Step, streams: Array, one_each: bool, errors: Any) -> Ids:
+    def _append_split_(self, steps: Step, streams: Array, errors: Any) -> Ids:
         """Send a batch through a subclass's `append`."""
         contents = self._contents_
         if steps.truncated is False:
             steps = steps._replace(truncated=np.zeros(len(streams), bool))
         pairs = list(zip(contents.storage.split(steps), streams.tolist(), strict=True))
         first = bulk.first_priorities(contents, errors, len(pairs))
-        if one_each:
-            contents.note_batch_of_envs(len(pairs))
         return bulk.append_each(
             contents, self._lock_, lambda pair: self.append(pair[0], stream=pair[1]), pairs, first
         )
@@ -217,6 +219,11 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         stream = _check_stream(stream)
         with self._lock_:
             self._contents_.end_episode(stream)
+
+    def _abandon_(self, stream: int) -> None:
+        """End the episode on `stream`, whose writer has left. If it is open, that is no flag."""
+        with self._lock_:
+            self._contents_.abandon(stream)
 
     def get(self, ids: Any, *, view: View | None = None) -> Any:
         """Read steps by id, as a `Batch.data`, with the goals that were stored.
@@ -269,7 +276,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             slot = pair[0] % source.capacity
             stream = streams.item(theirs.links.streams[slot])
             id_ = self.append(pair[1], stream=stream)
-            if theirs.links.next_in_episode[slot] == slot:
+            if theirs.audit.ends_unflagged(pair[0]):
+                self._abandon_(stream)
+            elif theirs.links.next_in_episode[slot] == slot:
                 self.end_episode(stream)
             if theirs.links.next_on_stream[slot] == slot:
                 contents.linked().forget(stream)

@@ -110,7 +110,7 @@ class Steps:
         self.priorities, self.draws = self._rows.priorities, self._rows.draws
         self._reader = Reader(self.links, self.priorities, options.hindsight)
         self._last_parts = _LayoutParts(StepEvidence(self.storage.layout, options.trust_flags), [])
-        self.borrowed = BorrowedStreams()
+        self.audit, self.borrowed = self._reader.audit, BorrowedStreams()
 
     def _parts(self) -> _LayoutParts:
         layout = self.storage.layout
@@ -149,13 +149,11 @@ class Steps:
             self._parts()  # Lets go of the old layout's arrays.
             return self.append(step, stream)
 
-    def append_batch(self, steps: Step, streams: Array, one_each: bool = False) -> Ids:
-        """Store `len(streams)` steps. `one_each` says that the caller named no streams."""
+    def append_batch(self, steps: Step, streams: Array) -> Ids:
+        """Store `len(streams)` steps."""
         storage, rows = self.storage, len(streams)
         if storage.ring.next_id + rows > self.links.due:
             self.links.catch_up_in_time(self._parts().evidence)
-        if one_each and rows > self._reader.audit.widest_batch:
-            self.note_batch_of_envs(rows)
         try:
             return storage.layout.append_batch(steps, streams)
         except Misfit:
@@ -166,9 +164,8 @@ class Steps:
             return self.write(storage.fit_batch(steps), streams)
 
     def note_batch_of_envs(self, rows: int) -> None:
-        """Have the next read see whether these rows, which named no streams, were one env's."""
-        if rows > (audit := self._reader.audit).widest_batch:
-            audit.widest_batch, audit.due = rows, 0
+        """See whether the newest `rows` steps, which named no streams, are consecutive ones."""
+        self.audit.note_batch(self._parts().evidence, rows)
 
     def write(self, leaves: Leaves, streams: Array) -> Ids:
         """Store a checked batch, and give its ids. Of more steps than fit, the last stay."""
@@ -193,6 +190,13 @@ class Steps:
     def end_episode(self, stream: int) -> None:
         self.linked().next_places[stream : stream + 1] = 0
 
+    def abandon(self, stream: int) -> None:
+        """End the episode on `stream` as a reset without a flag would."""
+        links = self.linked()
+        if stream < len(links.heads) and links.next_places[stream]:
+            self.audit.abandon([links.heads.item(stream)])
+        self.end_episode(stream)
+
     def merge(self, source: Steps) -> Ids:
         """Store all of the source's steps, linked as they are there."""
         theirs, ring = source.linked(), source.storage.ring
@@ -206,7 +210,9 @@ class Steps:
             self.append_batch(steps, streams[theirs.streams[slots]])
 
         with self.borrowed.for_a_merge(self.linked, theirs) as streams:
-            return merging.merge(self.storage, source.storage, write)
+            ids = merging.merge(self.storage, source.storage, write)
+        self.audit.merge(source.audit)
+        return ids
 
     def update(self, selection: Selection, values: Mapping[Any, Any]) -> None:
         links = self.links
@@ -220,11 +226,14 @@ class Steps:
         assignments += [s.store.after_write_back() for s in shared if leaves.keys() & s.paths]
         flags = [leaves[flag] for flag in FLAGS if flag in leaves]
         cuts = slots[np.any(flags, 0)] if flags else slots[:0]
+        if len(cuts):
+            self.audit.abandoned -= set(self.storage.ring.ids_at(cuts).tolist())
+            self.audit.start_over()
         with self._reader.splitting(cuts[links.next_in_episode[cuts] != cuts]):
             at_once.run(at_once.prepare(assignments + (links.plan_cuts(cuts) if len(cuts) else [])))
 
     def clear(self) -> None:
-        links, self._reader.audit.due, self.borrowed = self.linked(), 0, BorrowedStreams()
+        links, self.borrowed = self.linked(), BorrowedStreams()
         ring, every = self.storage.ring, slice(None)
         plan: list[at_once.Assignment] = [(vars(ring), "first_id", ring.next_id)]
         plan += (links.heads, every, NO_STEP), (links.next_places, every, 0)
@@ -245,7 +254,7 @@ class Steps:
 
     def drawable(self, audit: bool = True) -> Ids | None:
         view = self._options.view
-        if audit and self.storage.ring.next_id >= self._reader.audit.due:
+        if audit and self.storage.ring.next_id >= self.audit.due:
             self._reader.check_links(view, self._parts().evidence, relabels=True)
         return self._reader.drawable(view, self.linked)
 
@@ -291,7 +300,7 @@ class Steps:
         return self._rows.to_state() | {
             "links": saved_links.to_state(self.linked()),
             "frames": {s.paths[0]: s.store.to_state(s.arrays) for s in self._parts().frames},
-            "widest_batch": self._reader.audit.widest_batch,
+            **self.audit.to_state(),
             "whole_episodes": self.borrowed.to_state(),
         }
 
@@ -304,7 +313,7 @@ class Steps:
         shared = self._parts().frames
         frame_finishers = [s.store.load(state["frames"][s.paths[0]], s.arrays) for s in shared]
         finish_links = saved_links.load(self.links, state["links"])
-        self._reader.audit.widest_batch = check_count("widest_batch", state["widest_batch"], 0)
+        self.audit.load(state)
         self.borrowed.load(state["whole_episodes"], self.storage.ring.next_id)
 
         def finish() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlparts.episodes.links import Links
+from rlparts.episodes.links import NO_STEP, Links
 from rlparts.validation import Array
 
 
@@ -48,9 +48,9 @@ class EpisodeIndex:
         """Take in the steps that were linked since the last call."""
         links, ring, episodes = self._links, self._links.ring, self._episodes
         for id_ in range(max(self._seen, ring.first_id), ring.next_id):
-            before = links.previous_on_stream.item(slot := id_ % ring.capacity)
-            older = 0 < (slot - before) % ring.capacity <= id_ - ring.first_id
-            if not older or links.next_in_episode.item(before) != slot:
+            slot, id_before = id_ % ring.capacity, links.id_before(id_)
+            before = id_before % ring.capacity
+            if id_before == NO_STEP or links.next_in_episode.item(before) != slot:
                 episodes[slot] = array("q", [id_])
                 continue
             episodes[slot] = ids = episodes[before]

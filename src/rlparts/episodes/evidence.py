@@ -16,6 +16,7 @@ from rlparts.replay.layout import Layout
 from rlparts.validation import Array
 
 _MOST_STEPS_AT_ONCE = 4096
+_ROWS_EXAMINED, _PROBES, _MOST_ENVS = 256, 3, 2**16  # These bound the work of `is_rollout`.
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 _NONE = np.zeros(0, np.intp)
 
@@ -104,11 +105,19 @@ class StepEvidence:
         return resets
 
     def continues_one(self, before: int, after: int) -> bool:
+        if self.all_continue(before, after, 1):
+            return True
+        return bool(self.same_observations(np.array([before]), np.array([after]))[0])
+
+    def all_continue(self, before: int, after: int, count: int) -> bool:
+        """Whether the bytes alone show that `count` steps from slot `after` on continue as many."""
         if not self._trust_flags:
             for _, _, size, obs, next_obs in self._twins:
-                row, last = obs[after * size : (after + 1) * size], before * size
-                if not (size and row.tobytes().startswith(next_obs[last : last + size])):
-                    return bool(self.same_observations(np.array([before]), np.array([after]))[0])
+                rows = obs[after * size : (after + count) * size].tobytes()
+                if not (
+                    size and rows.startswith(next_obs[before * size : (before + count) * size])
+                ):
+                    return False
         return True
 
     def same_observations(self, before: Array, after: Array) -> Array:
@@ -118,7 +127,27 @@ class StepEvidence:
             same &= twin.same(before, after)
         return same
 
-    def count_distinct(self, slots: Array) -> int:
+    def is_rollout(self, slots: Array) -> bool:
+        """Whether these steps are those of a few envs over time, and not one of each of many.
+
+        They are if, for some number of envs k, most are continued by the step k rows later.
+        """
+        moves = ~self.ended(Slots.at(slots[:_ROWS_EXAMINED]))
+        moves &= ~self.same_observations(slots[: len(moves)], slots[: len(moves)])
+        (rows,) = moves.nonzero()
+        widths = set[int]()
+        for row in rows[:_PROBES].tolist():
+            later = slots[row + 1 :][: min(len(slots) // 2, _MOST_ENVS)]
+            found = self.same_observations(np.full_like(later, slots[row]), later)
+            widths.update((np.flatnonzero(found) + 1).tolist())
+        for width in sorted(widths):
+            pairs = rows[rows + width < len(slots)]
+            continued = pairs[self.same_observations(slots[pairs], slots[pairs + width])]
+            if 2 * len(continued) > len(pairs) and self._count_distinct(slots[continued]) > 2:
+                return True  # Fewer distinct ones may be envs that happen to start there.
+        return False
+
+    def _count_distinct(self, slots: Array) -> int:
         """How many different observations these steps have."""
         columns = [twin.obs.take(slots) for twin in self._twins]
         keys = [map(repr if c.dtype.hasobject else lambda row: row.tobytes(), c) for c in columns]

@@ -249,6 +249,12 @@ class Links:
         )
         return plan
 
+    def id_before(self, id_: int) -> int:
+        """Return the id of the stored step before this one on its stream, or else `NO_STEP`."""
+        ring = self.ring
+        gap = (id_ - self.previous_on_stream.item(id_ % ring.capacity)) % ring.capacity
+        return id_ - gap if 0 < gap <= id_ - ring.first_id else NO_STEP
+
     def is_open_head(self, slots: Array) -> Array:
         """Which of these steps are the newest of an episode that may yet go on."""
         streams = self.streams[slots]

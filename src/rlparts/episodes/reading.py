@@ -36,7 +36,7 @@ class Reader:
         self, links: Links, priorities: Priorities | None, hindsight: Hindsight | None
     ) -> None:
         self._links, self._priorities, self.hindsight = links, priorities, hindsight
-        self.audit = Audit()
+        self.audit = Audit(links)
         self._starts: Starts | None = None
         self._index: EpisodeIndex | None = None
 
@@ -47,8 +47,7 @@ class Reader:
         """Refuse senseless links, if a read is about to follow them."""
         view = _PLAIN_VIEW if view is None else view
         if view.length != 1 or view.before or (relabels and self.hindsight is not None):
-            self._links.catch_up(evidence)
-            self.audit.check(self._links, evidence)
+            self.audit.check(evidence)
 
     def drawable(self, view: View | None, linked: Callable[[], Links]) -> Ids | None:
         """The steps that can start a window, or None if all can. The priorities learn of them."""

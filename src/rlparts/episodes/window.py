@@ -59,7 +59,11 @@ class Window:
     @property
     def lengths(self) -> Array:
         """`[B]`: how many steps each window has from the drawn one on, itself included."""
-        lengths: Array = np.add.reduce(self.mask.T[self.before :], 0, np.intp)
+        lengths = np.empty(len(self.mask), np.intp)
+        if self._padding is None:
+            lengths.fill(self.mask.shape[1] - self.before)
+        else:
+            np.add.reduce(self.mask.T[self.before :], 0, np.intp, lengths)
         return lengths
 
     @property

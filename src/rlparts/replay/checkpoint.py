@@ -20,7 +20,7 @@ from rlparts.replay.encoding import CHUNK_BYTES, Rows, decode, encode
 from rlparts.validation import Array, ValidationError, check_count, invalid
 
 FORMAT = "rlparts checkpoint"
-VERSION = 2
+VERSION = 3
 _BEST_DEFLATE = 1032  # No honest member is packed tighter, and `savez_compressed` may be used.
 
 Path = str | os.PathLike[str]

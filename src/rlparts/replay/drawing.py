@@ -14,6 +14,8 @@ from rlparts.validation import check_count, invalid
 
 OnSample: TypeAlias = Callable[[Any, np.random.Generator], Any]
 
+_LARGE_BATCH, _MAX_BATCH = 4096, 2**32
+
 
 def draw(
     contents: Contents,
@@ -24,15 +26,16 @@ def draw(
     as_list: bool = False,
 ) -> Batch[Any]:
     """Draw `size` rows. With `as_list`, `Batch.data` is a list of them, by ascending id."""
-    if type(size) is not int or size < 1:
-        size = check_count("batch_size", size)
+    if type(size) is not int or not 0 < size <= _MAX_BATCH:
+        size = check_count("batch_size", size, 1, _MAX_BATCH)
     storage, drawable = contents.storage, contents.drawable()
     ring = storage.ring
     count = ring.next_id - ring.first_id if drawable is None else len(drawable)
     built_in = type(sampler).draw in BUILT_IN_DRAWS
-    # An error must leave `rng` as it was. Only users' code can fail after numbers were drawn.
+    # An error must leave `rng` as it was. After numbers were drawn, only users' code can fail, or
+    # the memory for a large batch.
     can_fail = not built_in or on_sample or contents.reads_can_fail or storage.layout.decodes
-    before = rng.bit_generator.state if can_fail else None
+    before = rng.bit_generator.state if can_fail or size > _LARGE_BATCH else None
     try:
         if not count:
             raise TooFewRows(
@@ -50,6 +53,8 @@ def draw(
     except BaseException as error:
         if before is not None:
             rng.bit_generator.state = before
+        if isinstance(error, MemoryError):
+            raise invalid("batch_size", "a batch that fits in memory", str(size)) from error
         if isinstance(error, TooFewRows) and count < min(size, ring.count):
             expected = f"at most the {count} rows that can be drawn, of {ring.count} stored"
             raise invalid("batch_size", expected, str(size), contents.why_not_all()) from None

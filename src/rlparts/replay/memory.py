@@ -145,7 +145,11 @@ class Block:
         try:
             self.bytes.resize(nbytes)
             return self.bytes
-        except (SystemError, BufferError):  # macOS cannot, and nobody can under a live view.
+        except (
+            AttributeError,
+            SystemError,
+            BufferError,
+        ):  # macOS cannot, and nobody can under a live view.
             larger = self._map(nbytes)
             larger[: len(self.bytes)] = self.bytes
             return larger

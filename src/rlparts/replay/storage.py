@@ -127,8 +127,8 @@ class Storage:
     # Fitting. These may change the layout, so they belong inside `trying`.
 
     def trying(self) -> _Attempt:
-        """Take back any change to the fields, if the input is refused after all."""
-        return _Attempt(self, self.layout)
+        """Take back any change to the fields, if the block raises before it has stored a row."""
+        return _Attempt(self, self.layout, self.ring.next_id)
 
     def make_fit(self, transition: Any) -> None:
         """Create or widen the fields, so that `layout.append` takes this transition."""
@@ -259,12 +259,13 @@ class Storage:
 class _Attempt:
     storage: Storage
     layout: Layout
+    next_id: int
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, ValidationError):
+        if error is not None and self.storage.ring.next_id == self.next_id:
             self.storage.layout = self.layout
 
 
