@@ -230,7 +230,7 @@ def test_a_file_that_was_only_repacked_opens(name, folder, save):
         repacked.restore(checkpoint.write(save))
     assert len(original) == checkpoint.storage["count"]
     assert plain(list(repacked)) == plain(list(original))
-    assert plain(repacked.sample_batch(4)) == plain(original.sample_batch(4))
+    assert plain(repacked.sample_batch(4, 0)) == plain(original.sample_batch(4, 0))
 
 
 def with_last(value):

@@ -114,7 +114,7 @@ class Audit:
         return 0
 
     def _scan(self) -> None:
-        """Make a suspect of each short episode that a newly linked step has ended without a flag."""
+        """Make a suspect of each short episode that a newly linked step ended with no flag."""
         links, ring = self._links, self._links.ring
         for span in ring.spans(max(self._scanned, ring.first_id), links.linked):
             (resets,) = (links.relations[span] == UNFLAGGED_RESET).nonzero()

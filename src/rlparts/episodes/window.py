@@ -63,7 +63,7 @@ class Window:
         if self._padding is None:
             lengths.fill(self.mask.shape[1] - self.before)
         else:
-            np.add.reduce(self.mask.T[self.before :], 0, np.intp, lengths)
+            np.add.reduce(self.mask.T[self.before :], 0, np.intp, out=lengths)
         return lengths
 
     @property
