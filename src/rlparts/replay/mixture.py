@@ -84,7 +84,7 @@ class Mixture(Subclassable):
     rng: np.random.Generator = attrs.field(
         default=None, alias="seed", converter=to_generator, repr=False
     )
-    _joiner: Joiner = attrs.field(init=False, repr=False, factory=lambda: Joiner("buffers"))
+    _joiner_: Joiner = attrs.field(init=False, repr=False, factory=lambda: Joiner("buffers"))
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
         """Draw `share * batch_size` rows from each buffer, and give them in random order.
@@ -96,12 +96,12 @@ class Mixture(Subclassable):
             ValidationError: A buffer has too few rows for its share, or the buffers' batches
                 differ in their fields or shapes.
         """
-        sizes, parts = self._share_out(check_count("batch_size", batch_size)), []
+        sizes, parts = self._share_out_(check_count("batch_size", batch_size)), []
         for index, (buffer, size) in enumerate(zip(self.buffers, sizes, strict=True)):
             if size:
                 data, ids, weights = buffer.sample_batch(size, seed=self.rng)
                 parts.append(Batch(data, joint_ids(ids, index, len(sizes)), weights))
-        return self._joiner.join(parts, self.rng)
+        return self._joiner_.join(parts, self.rng)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities to `|error| + epsilon`, in rows that a prioritized buffer still stores.
@@ -114,7 +114,7 @@ class Mixture(Subclassable):
             How many rows were found. Those of buffers without priorities are skipped.
         """
         samplers = [buffer.sampler for buffer in self.buffers]
-        ids, errors = priority_update(self._check_ids(ids), errors, samplers)
+        ids, errors = priority_update(self._check_ids_(ids), errors, samplers)
         return sum(
             self.buffers[index].update_priorities(own, errors[rows])
             for index, rows, own in route(ids, len(self.buffers))
@@ -133,13 +133,13 @@ class Mixture(Subclassable):
         """
         updates = [
             (self.buffers[index], own, pick_rows(values, rows))
-            for index, rows, own in route(self._check_ids(ids), len(self.buffers))
+            for index, rows, own in route(self._check_ids_(ids), len(self.buffers))
         ]
         for update in updates[1:]:
             rehearse_update(*update)
         return sum(buffer.update(own, picked) for buffer, own, picked in updates)
 
-    def _share_out(self, batch_size: int) -> Sequence[int]:
+    def _share_out_(self, batch_size: int) -> Sequence[int]:
         """Lay the shares end to end, and cut at whole numbers after one random shift."""
         ends, largest = _quotas(self.shares, batch_size)
         for index, buffer in enumerate(self.buffers):
@@ -152,6 +152,6 @@ class Mixture(Subclassable):
         shift = self.rng.random()
         return [int(stop + shift) - int(start + shift) for start, stop in itertools.pairwise(ends)]
 
-    def _check_ids(self, ids: Any) -> Array:
+    def _check_ids_(self, ids: Any) -> Array:
         issued = [buffer.stored_ids().stop for buffer in self.buffers]
         return check_joint_ids(ids, issued)

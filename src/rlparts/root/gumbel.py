@@ -183,16 +183,16 @@ class GumbelRoot(Subclassable):
         ValidationError: As for `masked_softmax`; a value is not finite; an option is out of range.
     """
 
-    _legal: LegalActions
-    _logits: Array  # [L]
-    _value: Array  # [B, 1]
-    _rows: Any  # [B]: 0, 1, 2, ...
-    _index: Array  # [B, M], into the flattened [B, A]. Illegal actions pad a root with too few.
-    _priors: Array  # [B, M]
-    _scores: Array  # [B, M]: noise plus logit, and -inf at padding.
-    _schedule: Array  # [B, simulations]
-    _c_visit: float
-    _c_scale: float
+    _legal_: LegalActions
+    _logits_: Array  # [L]
+    _value_: Array  # [B, 1]
+    _rows_: Any  # [B]: 0, 1, 2, ...
+    _index_: Array  # [B, M], into the flattened [B, A]. Illegal actions pad a root with too few.
+    _priors_: Array  # [B, M]
+    _scores_: Array  # [B, M]: noise plus logit, and -inf at padding.
+    _schedule_: Array  # [B, simulations]
+    _c_visit_: float
+    _c_scale_: float
 
     def __init__(
         self,
@@ -211,28 +211,28 @@ class GumbelRoot(Subclassable):
         simulations = check_count("simulations", simulations, 1, MAX_SIMULATIONS)
         max_considered = check_count("max_considered", max_considered)
         gumbel_scale = check_number("gumbel_scale", gumbel_scale, 0, LARGE)
-        self._c_visit = check_number("c_visit", c_visit, 0, LARGE)
-        self._c_scale = check_number("c_scale", c_scale, 0, LARGE)
-        self._legal = legal = LegalActions(legal_mask)
-        self._logits = legal.center("logits", legal.gather("logits", logits))
+        self._c_visit_ = check_number("c_visit", c_visit, 0, LARGE)
+        self._c_scale_ = check_number("c_scale", c_scale, 0, LARGE)
+        self._legal_ = legal = LegalActions(legal_mask)
+        self._logits_ = legal.center("logits", legal.gather("logits", logits))
         batch = legal.shape[:-1]
         value = as_floats("value", value)
         if value.shape != (*batch, 1):  # As a value head gives it.
             value = check_shape("value", value, batch)[..., None]
         require("value", value[..., 0], abs(value[..., 0]) <= LARGE, BOUNDED)
-        self._value = value.copy()
-        self._index, self._scores, self._schedule = draw_candidates(
+        self._value_ = value.copy()
+        self._index_, self._scores_, self._schedule_ = draw_candidates(
             legal,
-            self._logits,
+            self._logits_,
             gumbel,
             to_generator(seed),
             simulations=simulations,
             max_considered=max_considered,
             gumbel_scale=gumbel_scale,
         )
-        self._rows = np.arange(math.prod(batch)).reshape(batch)[()]
-        priors = legal.scatter(np.exp(self._logits)).take(self._index)
-        self._priors = np.maximum(priors, LEAST_PRIOR)
+        self._rows_ = np.arange(math.prod(batch)).reshape(batch)[()]
+        priors = legal.scatter(np.exp(self._logits_)).take(self._index_)
+        self._priors_ = np.maximum(priors, LEAST_PRIOR)
 
     def next_action(self, visits: ArrayLike, q_values: ArrayLike) -> Any:
         """Give the root action to simulate next.
@@ -248,12 +248,12 @@ class GumbelRoot(Subclassable):
             ValidationError: The budget is spent, the visits are not ones that this search can have
                 made, or a visited action's Q is not finite.
         """
-        visits, gains = self._gains(visits, q_values)
-        done, budget = visits.sum(-1), self._schedule.shape[-1]
+        visits, gains = self._gains_(visits, q_values)
+        done, budget = visits.sum(-1), self._schedule_.shape[-1]
         expected = f"fewer than simulations={budget} in all"
-        self._legal.require_roots("visits", done < budget, expected, "the whole budget")
-        due = self._schedule.take(self._rows * budget + done.astype(np.intp))
-        return self._best(self._scores + gains, visits == due[..., None])
+        self._legal_.require_roots("visits", done < budget, expected, "the whole budget")
+        due = self._schedule_.take(self._rows_ * budget + done.astype(np.intp))
+        return self._best_(self._scores_ + gains, visits == due[..., None])
 
     def move(self, visits: ArrayLike, q_values: ArrayLike, temperature: ArrayLike = 1) -> Any:
         """Give the action to play: of the most visited, the best by noise, logit and scaled Q.
@@ -269,10 +269,10 @@ class GumbelRoot(Subclassable):
         Raises:
             ValidationError: A visit lies outside the candidates, or its Q is not finite.
         """
-        visits, gains = self._gains(visits, q_values)
-        logits = self._legal.scatter(self._logits).take(self._index)
-        scores = temper(self._scores, logits, temperature) + gains
-        return self._best(scores, visits == visits.max(-1, keepdims=True))
+        visits, gains = self._gains_(visits, q_values)
+        logits = self._legal_.scatter(self._logits_).take(self._index_)
+        scores = temper(self._scores_, logits, temperature) + gains
+        return self._best_(scores, visits == visits.max(-1, keepdims=True))
 
     def improved_policy(self, visits: ArrayLike, q_values: ArrayLike) -> Floats:
         """Give the training target, the softmax of the logits plus scaled Q.
@@ -286,48 +286,48 @@ class GumbelRoot(Subclassable):
         Raises:
             ValidationError: As for `move`.
         """
-        legal, gains = self._legal, np.zeros(self._legal.shape)
-        gains.put(self._index, self._gains(visits, q_values)[1])
-        return legal.scatter(legal.softmax("logits", self._logits + gains.take(legal.index)))
+        legal, gains = self._legal_, np.zeros(self._legal_.shape)
+        gains.put(self._index_, self._gains_(visits, q_values)[1])
+        return legal.scatter(legal.softmax("logits", self._logits_ + gains.take(legal.index)))
 
-    def _best(self, scores: Array, eligible: Array) -> Any:
+    def _best_(self, scores: Array, eligible: Array) -> Any:
         scores = np.where(eligible, scores, -math.inf)
-        best = self._rows * scores.shape[-1] + scores.argmax(-1)
+        best = self._rows_ * scores.shape[-1] + scores.argmax(-1)
         found = scores.take(best) > -math.inf
-        self._legal.require_roots("visits", found, "the halving schedule", "others", _RESTART)
-        actions = self._index.take(best) % self._legal.shape[-1]
+        self._legal_.require_roots("visits", found, "the halving schedule", "others", _RESTART)
+        actions = self._index_.take(best) % self._legal_.shape[-1]
         return actions if actions.ndim else int(actions)
 
-    def _gains(self, visits: ArrayLike, q_values: ArrayLike) -> tuple[Array, Array]:
+    def _gains_(self, visits: ArrayLike, q_values: ArrayLike) -> tuple[Array, Array]:
         """Give `[B, M]` visits, and the logits that Q adds, with 0 for an unvisited action."""
-        shape = self._legal.shape
+        shape = self._legal_.shape
         all_visits = check_shape("visits", as_array("visits", visits), shape)
         all_q = check_shape("q_values", as_array("q_values", q_values), shape)
-        visits = all_visits.take(self._index).astype(np.float64)
-        visited = (visits > 0) & (self._scores > -math.inf)
-        q_values = np.where(visited, all_q.take(self._index).astype(np.float64), 0)
+        visits = all_visits.take(self._index_).astype(np.float64)
+        visited = (visits > 0) & (self._scores_ > -math.inf)
+        q_values = np.where(visited, all_q.take(self._index_).astype(np.float64), 0)
         strays = np.count_nonzero(all_visits != 0) - np.count_nonzero(visited)
         too_large = extreme(visits) > MAX_VISITS or extreme(abs(q_values)) > LARGE
         if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
-            self._refuse(as_floats("visits", all_visits), as_floats("q_values", all_q))
+            self._refuse_(as_floats("visits", all_visits), as_floats("q_values", all_q))
         width, flat = visits.shape[-1], visits.ravel()
-        groups = OneGroup(width) if visits.ndim == 1 else _even_groups(self._value.size, width)
+        groups = OneGroup(width) if visits.ndim == 1 else _even_groups(self._value_.size, width)
         gains, _ = q_gains(
             groups,
-            self._priors.ravel(),
+            self._priors_.ravel(),
             flat,
             q_values.ravel(),
-            self._value.item() if visits.ndim == 1 else self._value.ravel(),
+            self._value_.item() if visits.ndim == 1 else self._value_.ravel(),
             groups.total(flat) + 1,
             actions=shape[-1],
-            c_visit=self._c_visit,
-            c_scale=self._c_scale,
+            c_visit=self._c_visit_,
+            c_scale=self._c_scale_,
         )
         return visits, gains.reshape(visits.shape)
 
-    def _refuse(self, visits: Array, q_values: Array) -> None:
+    def _refuse_(self, visits: Array, q_values: Array) -> None:
         allowed = np.zeros(visits.shape, bool)
-        allowed.put(self._index, self._scores > -math.inf)
+        allowed.put(self._index_, self._scores_ > -math.inf)
         unvisited = check_visits(visits) == 0
         require("visits", visits, visits % 1 == 0, "whole numbers")
         require("visits", visits, unvisited | allowed, "0 outside the candidates", _RESTART)

@@ -97,9 +97,9 @@ class GumbelRule(EdgeRule):
     def score_edges(self, edges: Edges) -> Floats:
         """Give the `[E]` scores of these edges."""
         priors = edges.priors + LEAST_PRIOR
-        gains, top = self._gains(edges, priors)
+        gains, top = self._gains_(edges, priors)
         nodes, split = len(edges.roots), len(edges.root_actions)
-        at_roots = self._score_roots(edges, gains[:split]) if nodes else gains[:0]
+        at_roots = self._score_roots_(edges, gains[:split]) if nodes else gains[:0]
 
         # The actions that are not listed have a gain of 0, and count in the softmax's total. Where
         # there are any, `top` is not negative.
@@ -111,7 +111,7 @@ class GumbelRule(EdgeRule):
         below -= edges.visits[split:] / groups.spread(edges.node_visits[nodes:])
         return np.concatenate([at_roots, below])
 
-    def _score_roots(self, edges: Edges, gains: Floats) -> Floats:
+    def _score_roots_(self, edges: Edges, gains: Floats) -> Floats:
         plan: Halving = edges.plan
         done = int(edges.node_visits[0] - 1 - plan.kept_totals[edges.roots[0]])  # In every tree.
         roots = edges.roots.take(edges.groups.owners[: len(gains)])
@@ -121,23 +121,23 @@ class GumbelRule(EdgeRule):
 
     def policy(self, roots: Nodes) -> Floats:
         """Give π', the `[B, A]` softmax of the log priors plus scaled Q."""
-        return masked_softmax(_log(roots.priors) + self._root_gains(roots), roots.legal_mask)
+        return masked_softmax(_log(roots.priors) + self._root_gains_(roots), roots.legal_mask)
 
     def move(self, roots: Nodes, temperature: ArrayLike, rng: np.random.Generator) -> Array:
         """Give the best of the most visited candidates, with their noise times `temperature`."""
         scores = temper(roots.plan.scores, _log(roots.priors), temperature)
         visits = roots.visits - roots.plan.kept
         finalists = visits == visits.max(1, keepdims=True)
-        moves: Array = np.where(finalists, scores + self._root_gains(roots), -np.inf).argmax(1)
+        moves: Array = np.where(finalists, scores + self._root_gains_(roots), -np.inf).argmax(1)
         return moves
 
-    def _root_gains(self, roots: Nodes) -> Floats:
+    def _root_gains_(self, roots: Nodes) -> Floats:
         listed = roots.visits > 0
         listed[:, 0] = True  # So that a root with no visits has an edge too.
         edges = Edges.of(roots, listed)
-        return per_action(listed, self._gains(edges, edges.priors + LEAST_PRIOR).per_action)
+        return per_action(listed, self._gains_(edges, edges.priors + LEAST_PRIOR).per_action)
 
-    def _gains(self, edges: Edges, priors: Floats) -> Gains:
+    def _gains_(self, edges: Edges, priors: Floats) -> Gains:
         return q_gains(
             edges.groups,
             priors,

@@ -73,10 +73,10 @@ class PUCT(EdgeRule):
     def score_edges(self, edges: Edges) -> Floats:
         """Give the `[E]` scores of these edges."""
         groups, node_visits = edges.groups, edges.node_visits
-        scores: Floats = groups.spread(np.sqrt(node_visits) * self._exploration(node_visits))
+        scores: Floats = groups.spread(np.sqrt(node_visits) * self._exploration_(node_visits))
         scores *= edges.priors
         scores /= edges.visits + 1
-        scores += self._scaled_q(edges)
+        scores += self._scaled_q_(edges)
         if self.forced:
             at_root = slice(len(edges.root_actions))
             visits, totals = edges.visits[at_root], node_visits[groups.owners[at_root]] - 1
@@ -91,15 +91,15 @@ class PUCT(EdgeRule):
             return policy
         edges = Edges.of(roots, roots.legal_mask)
         q_values, c = (
-            per_action(roots.legal_mask, self._scaled_q(edges)),
-            self._exploration(edges.node_visits),
+            per_action(roots.legal_mask, self._scaled_q_(edges)),
+            self._exploration_(edges.node_visits),
         )
         return visit_policy(prune_visits(roots.visits, roots.priors, q_values, c_puct=c))
 
-    def _exploration(self, node_visits: Floats) -> Floats:
+    def _exploration_(self, node_visits: Floats) -> Floats:
         return self.c + np.log((node_visits + (self.base + 1)) / self.base)
 
-    def _scaled_q(self, edges: Edges) -> Floats:
+    def _scaled_q_(self, edges: Edges) -> Floats:
         groups, scaled, value = edges.groups, edges.q_values, edges.value
         visited = np.sign(edges.visits)
         if self.normalize is not None:

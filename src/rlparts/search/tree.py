@@ -90,8 +90,8 @@ class SearchTree(Subclassable):
     mixer: RootNoiseMixer | None = attrs.field(default=None, converter=_check_mixer)
     rule: Rule = attrs.field(default=_DEFAULT_RULE, converter=_check_rule, on_setattr=FIXED)
     rng: np.random.Generator = attrs.field(default=None, alias="seed", converter=to_generator)
-    _selection: Selection = attrs.field(init=False)
-    _states: States = attrs.field(init=False)
+    _selection_: Selection = attrs.field(init=False)
+    _states_: States = attrs.field(init=False)
 
     def __init__(
         self,
@@ -117,20 +117,20 @@ class SearchTree(Subclassable):
         roots, actions = priors.shape
         values = one_per_root("values", values, roots).astype(np.float64)
         check_values(values)
-        legal, shares = legal_priors(priors, legal_mask, np.arange(0), self._lenient())
+        legal, shares = legal_priors(priors, legal_mask, np.arange(0), self._lenient_())
 
         capacity, width = roots * (simulations + 1), int(legal.counts.max(initial=1))
         forest = Forest(roots, actions, width, nodes=capacity, edges=2 * (capacity + roots))
         forest.stage(legal, shares)
-        self._states = States.of_roots(states, roots, capacity)
-        self._selection = self._start(forest, forest.add_roots(values), simulations)
+        self._states_ = States.of_roots(states, roots, capacity)
+        self._selection_ = self._start_(forest, forest.add_roots(values), simulations)
 
     def __len__(self) -> int:
         """Give B, the number of roots."""
-        return self._selection.forest.roots
+        return self._selection_.forest.roots
 
     def __repr__(self) -> str:
-        if isinstance(self._selection, _Interrupted):
+        if isinstance(self._selection_, _Interrupted):
             return f"<{type(self).__name__}, interrupted>"
         budget = f"{self.remaining} of {self.simulations} simulations left"
         return f"<{type(self).__name__} of {len(self)} roots, {budget}, {self.rule!r}>"
@@ -149,7 +149,7 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: The budget is spent, or a rule gave NaN or a wrong shape.
         """
-        selection = self._selection
+        selection = self._selection_
         if not selection.remaining:
             expected = f"at most simulations={selection.simulations} calls"
             remedy = "Call advance, or build a new tree."
@@ -157,9 +157,9 @@ class SearchTree(Subclassable):
         try:
             leaves, edges = selection.descend()[-1], selection.forest.edges
         except KeyboardInterrupt:
-            self._selection = _INTERRUPTED
+            self._selection_ = _INTERRUPTED
             raise
-        return self._states.read(edges.parent[leaves]), edges.action[leaves]
+        return self._states_.read(edges.parent[leaves]), edges.action[leaves]
 
     def expand(
         self,
@@ -188,18 +188,18 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: No `select` came first; the input is bad, as for the constructor.
         """
-        path, forest = self._selection.path, self._selection.forest
+        path, forest = self._selection_.path, self._selection_.forest
         if path is None:
             raise invalid("expand", "a call to select first", "no selected edge at any root")
         priors = check_shape("priors", as_array("priors", priors), (forest.roots, forest.actions))
         found = check_outcomes(values, rewards, discounts, forest.edges.visits[path[-1]] == 0)
         if legal_mask is not None or not forest.stage_all_legal(priors, found.ends):
-            forest.stage(*legal_priors(priors, legal_mask, found.ends, self._lenient()))
-        self._states.write(forest.node_count, forest.roots, states)
+            forest.stage(*legal_priors(priors, legal_mask, found.ends, self._lenient_()))
+        self._states_.write(forest.node_count, forest.roots, states)
         try:
-            self._selection.record(path, found)
+            self._selection_.record(path, found)
         except KeyboardInterrupt:
-            self._selection = _INTERRUPTED
+            self._selection_ = _INTERRUPTED
             raise
 
     def policy(self) -> Floats:
@@ -208,7 +208,7 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: The rule goes by visits, and there are none yet.
         """
-        roots, name = self._selection.roots(), f"{type(self.rule).__name__}.policy"
+        roots, name = self._selection_.roots(), f"{type(self.rule).__name__}.policy"
         legal = LegalEdges(roots.legal_mask)
         return legal.scatter(legal.normalize(name, legal.gather(name, self.rule.policy(roots))))
 
@@ -223,7 +223,7 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: A temperature is out of range, or as for `policy`.
         """
-        roots, name = self._selection.roots(), f"{type(self.rule).__name__}.move"
+        roots, name = self._selection_.roots(), f"{type(self.rule).__name__}.move"
         legal = roots.legal_mask.copy()
         moves = as_integers(name, self.rule.move(roots, temperature, self.rng))
         check_shape(name, moves, (len(self),))
@@ -244,7 +244,7 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: A kept game's action is unvisited, or ends the game.
         """
-        old, roots = self._selection.forest, len(self)
+        old, roots = self._selection_.forest, len(self)
         budget = self.simulations if simulations is None else simulations
         budget = check_count("simulations", budget, 1, MAX_SIMULATIONS)
         actions = check_shape("actions", as_integers("actions", actions), (roots,))
@@ -257,52 +257,52 @@ class SearchTree(Subclassable):
         require_roots("actions", goes_on | ~keep, "one that does not end the game", actions, remedy)
 
         forest, everywhere, old_nodes = old.subtrees(tops[keep], budget)
-        states = self._states.resized(len(forest.nodes.opened), old_nodes)
-        self._selection, self._states = self._start(forest, everywhere, budget), states
+        states = self._states_.resized(len(forest.nodes.opened), old_nodes)
+        self._selection_, self._states_ = self._start_(forest, everywhere, budget), states
 
     @property
     def visits(self) -> NDArray[np.int64]:
         """`[B, A]`: how often each root's actions were taken, with those that `advance` kept."""
-        forest = self._selection.forest
+        forest = self._selection_.forest
         return forest.by_action(forest.root_ids, forest.edges.visits).astype(np.int64)
 
     @property
     def q_values(self) -> Floats:
         """`[B, A]`: each action's mean return for the root's player, and 0 if it is unvisited."""
-        forest = self._selection.forest
+        forest = self._selection_.forest
         return forest.by_action(forest.root_ids, forest.edges.q)
 
     @property
     def value(self) -> Floats:
         """`[B]`: the mean of each root's own value and of the return of each simulation."""
-        edges = self._selection.forest.edges
+        edges = self._selection_.forest.edges
         return edges.below[: len(self)] / edges.visits[: len(self)]
 
     @property
     def priors(self) -> Floats:
         """`[B, A]`: the probabilities that the roots are searched with, noise included."""
-        forest = self._selection.forest
+        forest = self._selection_.forest
         return forest.priors_of(forest.root_ids)[0]
 
     @property
     def states(self) -> Any:
         """The states of the roots, in the form in which they were given."""
-        return self._states.read(self._selection.forest.root_ids)
+        return self._states_.read(self._selection_.forest.root_ids)
 
     @property
     def simulations(self) -> int:
         """The budget of this search."""
-        return self._selection.simulations
+        return self._selection_.simulations
 
     @property
     def remaining(self) -> int:
         """How many simulations of the budget are left."""
-        return self._selection.remaining
+        return self._selection_.remaining
 
-    def _lenient(self) -> bool:
+    def _lenient_(self) -> bool:
         return self.mixer is not None and self.mixer.on_zero_mass == "uniform"
 
-    def _start(self, forest: Forest, everywhere: Places, budget: int) -> Selection:
+    def _start_(self, forest: Forest, everywhere: Places, budget: int) -> Selection:
         """Mix noise into the roots of a forest that is not in use yet, and begin its search."""
         generators = [self.rng] if self.mixer is None else [self.rng, self.mixer.rng]
         before = [rng.bit_generator.state for rng in generators]
