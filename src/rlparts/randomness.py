@@ -6,13 +6,14 @@
 | a seed      | its own stream, the same on every run | exact                | exact, if its own |
 | a generator | left alone, as it is the caller's     | exact                | exact             |
 
-A fork, `multiprocessing` and cloudpickle all count as sending.
+A fork, `multiprocessing`, joblib and cloudpickle all count as sending.
 """
 
 from __future__ import annotations
 
+import inspect
 import os
-import sys
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -26,6 +27,8 @@ Seed: TypeAlias = int | np.integer[Any] | SeedSequence | Generator | None
 
 # Keeps our children apart from those that the caller spawns from the same `SeedSequence`.
 _OUR_BRANCH = 0x726C7061
+# The modules whose picklers send to workers. Libraries bring their own copies of cloudpickle.
+_SENDERS = re.compile(r"\b(cloudpickle|multiprocessing\.reduction|joblib\.pool)\b")
 _alive: weakref.WeakSet[Stream] = weakref.WeakSet()
 
 
@@ -55,13 +58,10 @@ class Stream(Generator):
         return [Stream(self.next_child()) for _ in range(n_children)]
 
     def __reduce__(self) -> Any:
-        # Picklers do not say who they are, and libraries bring their own copies of cloudpickle.
-        pickler = sys._getframe(1).f_globals.get("__name__", "")
-        if (
-            self.origin is None
-            or pickler == "multiprocessing.reduction"
-            or "cloudpickle" in pickler
-        ):
+        # A pickler does not say who it is, but the module that runs it does.
+        caller = getattr(inspect.currentframe(), "f_back", None)  # None under `atexit`.
+        module = caller.f_globals.get("__name__", "") if caller else ""
+        if self.origin is None or _SENDERS.search(module):
             return Stream, (self.next_child(),)
         return from_state, (to_state(self),)
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -21,8 +23,9 @@ def test_a_resumed_run_ends_with_the_same_weights(prioritized, tmp_path, monkeyp
     path = tmp_path / "run.npz"
     whole = dqn.train(0, 3, prioritized, rounds=4)
     half = dqn.train(0, 3, prioritized, rounds=2, checkpoint=path)
-    # With another seed, a run that started afresh could not pass.
-    resumed = dqn.train(1, 3, prioritized, rounds=4, checkpoint=path)
+    with mock.patch.object(dqn, "play_round", wraps=dqn.play_round) as play_round:
+        resumed = dqn.train(0, 3, prioritized, rounds=4, checkpoint=path)
+    assert play_round.call_count == 2  # It did not start afresh.
     assert half.updates < whole.updates
     np.testing.assert_equal(vars(resumed), vars(whole))
     with pytest.raises(ValidationError, match="view"):

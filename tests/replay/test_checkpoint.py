@@ -50,12 +50,13 @@ def rewrite(path, name, change):
 
 
 def test_a_new_process_draws_the_same_next_batch(path):
-    buffer = filled(ReplayBuffer(2, sampler=Prioritized(1, epsilon=0)), "ab")
+    buffer = filled(ReplayBuffer(2, seed=5, sampler=Prioritized(1, epsilon=0)), "ab")
+    buffer.sample_batch(3)
     buffer.update_priorities([0, 1], [1, 3])
     buffer.sampler.beta = 0.9
     buffer.save(path)
     program = f"""from rlparts import *
-buffer = ReplayBuffer(2, sampler=Prioritized(1, epsilon=0))
+buffer = ReplayBuffer(2, seed=5, sampler=Prioritized(1, epsilon=0))
 buffer.restore({str(path)!r})
 print([buffer.sample_batch(3) for _ in range(20)])"""
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
@@ -121,7 +122,7 @@ def test_any_generator_and_the_window_are_kept(path, bits):
     )
     buffer.sampler.window = 50
     buffer.save(path)
-    restored = ReplayBuffer(99)
+    restored = ReplayBuffer(99, seed=np.random.default_rng())
     restored.restore(path)
     assert restored.sample(9) == buffer.sample(9)
 
@@ -196,7 +197,7 @@ def test_no_flipped_bit_gives_a_wrong_buffer(path):
     data, refused = path.read_bytes(), 0
     for at in range(0, len(data), 3):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
-        buffer = ReplayBuffer(4, sampler=Prioritized())
+        buffer = ReplayBuffer(4, seed=0, sampler=Prioritized())
         try:
             buffer.restore(path)
         except ValidationError:

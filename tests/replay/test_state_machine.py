@@ -348,7 +348,7 @@ class Machine(RuleBasedStateMachine):
             old.save(self.path)
             if spare is not None:
                 self.oracle.capacity = max(1, len(old)) + spare
-            self.pair.buffer = self.pair.new_buffer(seed=1)
+            self.pair.buffer = self.pair.new_buffer(seed=0)
             if way == 3:  # What a buffer held before `restore` leaves no trace.
                 other = self.pair.transitions(3) if self.pair.options["spec"] else ["other"] * 3
                 self.buffer.extend(other)

@@ -1,9 +1,12 @@
 """A mixer's random stream in other processes and in copies, and settings that must take effect."""
 
+import contextlib
 import copy
 import dataclasses
 import multiprocessing
 import pickle
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from rlparts import DirichletNoise, GumbelRoot, RootNoiseMixer, ValidationError
 
 # Other tests may have started threads, and these children only draw numbers.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
-METHODS = [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()]
+METHODS = multiprocessing.get_all_start_methods()
 
 
 def draw(mixer):
@@ -33,6 +36,58 @@ def test_each_game_of_a_pool_gets_its_own_noise(method):
     assert len(np.unique([*unseeded, *first], axis=0)) == 32
     np.testing.assert_array_equal(first, second)
     assert draw(seeded) == draw(RootNoiseMixer(seed=0))
+
+
+def check_sent(send):
+    """`send(mixer)` gives the noise that each of four workers drew from its copy."""
+    mixer = RootNoiseMixer(seed=0)
+    noises = send(mixer)
+    assert send(RootNoiseMixer(seed=0)) == noises
+    assert len({*noises, *send(mixer), draw(mixer)}) == 9
+
+
+@pytest.mark.parametrize("backend", ["loky", *METHODS])
+def test_each_joblib_task_gets_its_own_noise(backend):
+    joblib = pytest.importorskip("joblib")
+    backend = backend if backend == "loky" else multiprocessing.get_context(backend)
+    with joblib.Parallel(2, backend=backend, batch_size=1) as parallel:
+        check_sent(lambda mixer: parallel(joblib.delayed(draw)(mixer) for _ in range(4)))
+
+
+@pytest.mark.parametrize("method", [method for method in METHODS if method != "spawn"])
+def test_each_env_of_a_vector_env_gets_its_own_noise(method):
+    gym = pytest.importorskip("gymnasium")
+
+    def send(mixer):
+        def make_env():
+            env = gym.make("CartPole-v1")
+            env.noise = lambda: draw(mixer)
+            return env
+
+        with contextlib.closing(gym.vector.AsyncVectorEnv([make_env] * 4, context=method)) as envs:
+            return envs.call("noise")
+
+    check_sent(send)
+
+
+def test_joblib_saves_and_hashes_a_mixer_as_it_is(tmp_path):
+    joblib, mixer = pytest.importorskip("joblib"), RootNoiseMixer(seed=0)
+    assert joblib.hash(mixer) == joblib.hash(mixer)
+    joblib.dump(mixer, tmp_path / "mixer")
+    assert draw(joblib.load(tmp_path / "mixer")) == draw(mixer)
+
+
+def test_pickle_is_exact_in_a_module_whose_name_is_like_a_senders():
+    mixer = RootNoiseMixer(seed=0)
+    module = {"__name__": "no_cloudpickle", "pickle": pickle, "mixer": mixer}
+    assert draw(pickle.loads(eval("pickle.dumps(mixer)", module))) == draw(mixer)
+
+
+def test_pickle_is_exact_when_no_python_function_calls_it():
+    program = """import atexit, pickle, sys, rlparts
+atexit.register(pickle.dump, rlparts.RootNoiseMixer(seed=0), sys.stdout.buffer)"""
+    saved = subprocess.check_output([sys.executable, "-c", program])
+    assert draw(pickle.loads(saved)) == draw(RootNoiseMixer(seed=0))
 
 
 def in_forks(mixer, count):

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Step, ValidationError
-from tests.safety import calls
+from tests.safety import calls, format_1
 from tests.safety.oracle import KINDS, fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # Some of these fork beside a thread.
-METHODS = [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()]
+METHODS = multiprocessing.get_all_start_methods()
 needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
 both_buffers = pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
 
@@ -134,11 +134,81 @@ def test_a_copy_is_exact_unless_there_was_no_seed(kind, seed, clone):
 @pytest.mark.parametrize("own_seed", SEEDS)
 @each_seed
 @both_buffers
-def test_a_checkpoint_is_exact(kind, seed, own_seed, tmp_path):
+def test_a_checkpoint_is_exact_with_its_own_seed_or_a_generator(kind, seed, own_seed, tmp_path):
     draw(buffer := filled(kind, seed))
     buffer.save(tmp_path / "saved.npz")
-    (restored := kind(64, seed=SEEDS[own_seed]())).restore(tmp_path / "saved.npz")
-    assert draw(restored) == draw(buffer)
+    restored = kind(64, seed=SEEDS[own_seed]())
+    rng = restored.rng
+    expected = rng.bit_generator.state
+    if own_seed == "generator" or {seed, own_seed} <= {"integer", "sequence"}:
+        expected = buffer.rng.bit_generator.state
+    restored.restore(tmp_path / "saved.npz")
+    assert restored.rng is rng and rng.bit_generator.state == expected
+
+
+def restore_and_draw(buffer, path):
+    buffer.restore(path)
+    return draw(buffer)
+
+
+def build_restore_and_draw(kind, seed, path):
+    return restore_and_draw(kind(64, seed=seed), path)
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [[None] * 4, [1, 2, 3, 4], np.random.SeedSequence(0).spawn(4)],
+    ids=lambda s: str(s)[:6],
+)
+@each_seed
+@both_buffers
+def test_workers_that_restore_one_checkpoint_differ(pool, kind, seed, seeds, tmp_path):
+    filled(kind, seed).save(path := tmp_path / "saved.npz")
+    assert len(set(pool.starmap(build_restore_and_draw, [(kind, s, path) for s in seeds]))) == 4
+
+
+@both_buffers
+def test_a_worker_goes_on_exactly_with_the_seed_that_saved(pool, kind, tmp_path):
+    draw(buffer := filled(kind, "integer"))
+    buffer.save(path := tmp_path / "saved.npz")
+    assert pool.apply(build_restore_and_draw, (kind, 0, path)) == draw(buffer)
+
+
+@both_buffers
+def test_copies_that_restore_their_parents_checkpoint_still_differ(pool, kind, tmp_path):
+    buffer = filled(kind, "integer")
+    buffer.save(path := tmp_path / "saved.npz")
+    assert len({*pool.starmap(restore_and_draw, [(buffer, path)] * 4, 1), draw(buffer)}) == 5
+
+
+def test_a_resumed_run_gives_its_workers_the_streams_that_were_next(pool, tmp_path):
+    buffer = filled(ReplayBuffer, "integer")
+    earlier = pool.apply(draw, [buffer])
+    buffer.save(tmp_path / "saved.npz")
+    resumed = ReplayBuffer(64, seed=0)
+    resumed.restore(tmp_path / "saved.npz")
+    assert pool.apply(draw, [resumed]) == pool.apply(draw, [buffer]) != earlier
+
+
+@pytest.mark.parametrize("seed", [None, 0, 7, np.random.default_rng(7)])
+def test_any_seed_takes_the_state_of_a_format_1_file(seed):
+    buffer = format_1.new(compress=False)  # The file is from such a buffer, before any draw.
+    saved = buffer.rng.bit_generator.state
+    buffer.seed = seed
+    buffer.rng.random()
+    own = buffer.rng.bit_generator.state
+    buffer.restore(format_1.FOLDER / "v1-plain.npz")
+    assert buffer.rng.bit_generator.state == (own if seed is None else saved)
+
+
+@each_seed
+@both_buffers
+def test_copies_sent_by_cloudpickle(kind, seed):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    buffers = filled(kind, seed), filled(kind, seed)
+    runs = [[draw(pickle.loads(cloudpickle.dumps(each))) for _ in range(4)] for each in buffers]
+    check_workers(seed, *runs, parent := draw(buffers[0]))
+    assert (parent == draw(filled(kind, seed))) is (seed != "none")
 
 
 @needs_fork
