@@ -17,6 +17,7 @@ from rlparts import (
     Mixture,
     Prioritized,
     ReplayBuffer,
+    Sampler,
     Sequences,
     Sparse,
     Uniform,
@@ -103,7 +104,81 @@ def test_each_buffer_draws_in_its_own_way_and_its_weights_stay_with_its_rows():
     demos = holding(range(10, 60), on_sample=lambda data, rng: {"x": -data["x"]})
     data, _, weights = Mixture([online, demos], [4, 5], seed=0).sample_batch(90)
     assert Counter(data["x"].tolist()) == {0: 10, 1: 30} | dict.fromkeys(range(-59, -9), 1)
-    np.testing.assert_allclose(weights, np.where(data["x"] == 1, 1 / 3, 1))
+    np.testing.assert_allclose(
+        weights, np.select([data["x"] == 0, data["x"] == 1], [1, 1 / 3], 0.5), rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("shares", [[1, 1], [1, 3], [2, 1]])
+def test_a_buffer_has_the_share_of_the_weight_that_it_has_of_the_rows(shares):
+    spread = holding(range(500), sampler=prioritized())
+    spread.update_priorities(range(500), np.geomspace(0.01, 100, 500))
+    _, ids, weights = Mixture([holding(range(500)), spread], shares, seed=0).sample_batch(256)
+    first = ids % 2 == 0
+    assert weights[first].sum() / weights.sum() == pytest.approx(first.mean())
+    assert weights.max() == 1 and weights.dtype == np.float32
+    unbiased = weights[~first] * spread.get_priorities(ids[~first] // 2)
+    np.testing.assert_allclose(unbiased, unbiased[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(0, 0), (1e-30, 1), (7, 1), (2e38, 1)])
+def test_the_scale_of_a_samplers_weights_does_not_count_and_zeros_stay(weight, expected):
+    class Constant(Sampler):
+        def draw(self, count, batch_size, rng, priorities):
+            return rng.integers(count, size=batch_size), np.full(batch_size, weight)
+
+    mixture = Mixture([holding(range(9)), holding(range(9), sampler=Constant())], [1, 1])
+    _, ids, weights = mixture.sample_batch(8)
+    np.testing.assert_allclose(weights, np.where(ids % 2, expected, 1), rtol=1e-6)
+
+
+def with_rows(row, **options):
+    buffer = ReplayBuffer(9000, **options)
+    buffer.extend([row] * 9000)
+    return buffer
+
+
+@pytest.mark.parametrize("size", [4, 5, 8000])
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"a": 0.5, "x": np.zeros(2)}, r"^x .* \(\) in buffers\[0\] and \(2,\) in buffers\[2\]"),
+        ({"a": 0.5, "x": 0.5}, r"^x .* int64 in buffers\[0\] and float64 in buffers\[2\]"),
+        ({"a": 0.5, "x": "text"}, r"^x .* int64 in buffers\[0\] and object in buffers\[2\]"),
+        ({"a": 0.5, "y": 1}, r"\['x'\] in buffers\[0\] and \['y'\] in buffers\[2\]"),
+        ({"a": 0.5, "x": (1,)}, r"\['x'\] in buffers\[0\] and .*'x: tuple'\] in buffers\[2\]"),
+    ],
+)
+def test_unlike_batches_are_refused_by_name_and_change_nothing(row, message, size):
+    first = with_rows({"a": 1, "x": 2**53 + 1})
+    mixture = Mixture([first, ReplayBuffer(1), with_rows(row)], [1, 0, 0], seed=0)
+    mixture.sample_batch(5000)
+    before = copy.deepcopy(mixture)
+    mixture.shares = [1, 0, 1]
+    with pytest.raises(ValidationError, match=message) as refusal:
+        mixture.sample_batch(size)
+    assert "pin" not in str(refusal.value)
+    assert [each.stats() for each in mixture.buffers] == [each.stats() for each in before.buffers]
+    mixture.shares = before.shares
+    assert_same(mixture.sample_batch(4), before.sample_batch(4))
+
+
+def test_ids_of_unlike_shapes_are_refused_by_name():
+    buffers = [EpisodeBuffer(9, view=Sequences(2, step_ids=each)) for each in (False, True)]
+    for buffer in buffers:
+        buffer.append_episode(np.arange(4), np.zeros(3), np.zeros(3), terminated=True)
+    with pytest.raises(ValidationError, match=r"^ids .* in buffers\[0\] and .* in buffers\[1\]"):
+        Mixture(buffers, [1, 1]).sample_batch(2)
+    assert [buffer.stats().drawn for buffer in buffers] == [0, 0]
+
+
+def test_an_error_in_a_later_buffer_undoes_the_earlier_draws():
+    first, second = holding(range(9)), holding(range(9), on_sample=lambda data, rng: data["y"])
+    mixture = Mixture([first, second], [1, 1], seed=0)
+    with pytest.raises(KeyError):
+        mixture.sample_batch(5)
+    assert first.stats().drawn == 0
+    assert mixture.rng.random() == np.random.default_rng(0).random()
 
 
 def test_ids_over_time_keep_their_padding_and_write_back():
@@ -147,8 +222,17 @@ def test_fields_of_different_dtypes_join_unchanged_or_not_at_all():
             Mixture([holding([2**53 + 1]), holding(other)], [1, 1]).sample_batch(2)
     other = ReplayBuffer(1)
     other.append({"y": 0})
-    with pytest.raises(ValidationError, match="x: expected this field"):
+    with pytest.raises(ValidationError, match="fields across buffers"):
         Mixture([holding([0]), other], [1, 1]).sample_batch(2)
+
+
+def test_text_of_different_lengths_joins_again_and_again():
+    buffers = [
+        holding([n], on_sample=lambda data, rng: np.array(["a" * data["x"][0]])) for n in (1, 2)
+    ]
+    mixture = Mixture(buffers, [1, 1])
+    for _ in range(2):
+        assert sorted(mixture.sample_batch(2).data) == ["a", "aa"]
 
 
 def test_what_on_sample_gives_must_have_a_row_for_each_id():
@@ -209,6 +293,7 @@ def test_a_seed_repeats_the_draws_through_copies_and_assignment():
         (lambda m: setattr(m, "share", [1, 1]), "no such attribute"),
         (lambda m: m.sample_batch(0), "^batch_size: "),
         (lambda m: m.sample_batch(5), r"^buffers\[1\]: .* 3, got 2"),
+        (lambda m: m.sample_batch(6), r"^buffers\[1\]: .* 3, got 2"),
         (lambda m: m.update([0, 5], {"x": [1, 1]}), "^ids: .* at index 1"),
         (lambda m: m.update([-1], {"x": [1]}), "^ids: "),
         (lambda m: m.update([0, 1], {"x": [1]}), "^x: expected 2 rows"),

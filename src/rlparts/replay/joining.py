@@ -6,6 +6,7 @@ in `[B, T]` ids stays -1.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,9 +19,17 @@ from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.fields import count_rows
 from rlparts.replay.forms import Form, take_apart
 from rlparts.replay.priorities import check_errors
-from rlparts.replay.ring import PADDING
+from rlparts.replay.ring import PADDING, operand
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler, Uniform
-from rlparts.validation import Array, as_array, as_integers, check_instance, invalid, require
+from rlparts.validation import (
+    Array,
+    ValidationError,
+    as_array,
+    as_integers,
+    check_instance,
+    invalid,
+    require,
+)
 
 _LARGE_BYTES = 2**17
 _builder = functools.lru_cache(16)(fast_path.builder)
@@ -51,7 +60,9 @@ def draws_in_parts(buffer: ReplayBuffer[Any]) -> bool:
 
 def joint_ids(ids: Array, source: int, sources: int) -> Array:
     """Give the ids by which these rows of one source go among all."""
-    joint = ids * sources + source
+    joint = ids * operand(sources)
+    if source:
+        joint += operand(source)
     return joint if ids.ndim == 1 else np.where(ids == PADDING, PADDING, joint)
 
 
@@ -127,6 +138,14 @@ def _shuffled(parts: Sequence[Array], order: Array) -> Array:
     return joined
 
 
+def _outline(nest: Any) -> set[str]:
+    """The path of each field of a batch, and the path and class of each container."""
+    return {
+        name_of(node.path) if node.kind is None else f"{name_of(node.path)}: {node.kind.__name__}"
+        for node in Node.of(nest, batch_kind).walk()
+    }
+
+
 class Joiner:
     """Joins batches. A field has a dtype that holds every part's values, and never narrows again.
 
@@ -140,15 +159,28 @@ class Joiner:
         # The structure of parts with these forms, which are known to need only concatenating.
         self._plain: dict[tuple[Form, ...], Node] = {}
 
-    def join(self, parts: Sequence[Batch[Any]], rng: np.random.Generator) -> Batch[Any]:
+    def join(
+        self,
+        parts: Sequence[tuple[Any, Array, Array]],
+        rng: np.random.Generator,
+        indices: Sequence[int] = (),
+    ) -> Batch[Any]:
         """Give one new batch that has the rows of all `parts`, in random order.
+
+        Args:
+            parts: The `data`, `ids` and `weights` of each batch.
+            indices: The source of each part, for errors to name.
 
         Raises:
             ValidationError: The parts differ in their fields or shapes.
         """
         data, ids, weights = zip(*parts, strict=True)
-        all_weights = np.concatenate(weights)
-        order = rng.permutation(len(all_weights))
+        try:
+            all_ids = np.concatenate(ids)
+        except ValueError:
+            shapes = [each.shape[1:] for each in ids]
+            raise self._unlike("ids", "rows of one shape", shapes, indices) from None
+        order = rng.permutation(len(all_ids))
         pieces = [take_apart(nest, batch=True) or ((), []) for nest in data]
         forms, fields = zip(*pieces, strict=True)
         if root := self._plain.get(forms):
@@ -156,31 +188,60 @@ class Joiner:
             joined = _builder(root)(*columns)
         else:
             root = Node.of(data[0], batch_kind)
-            joined = root.map(functools.partial(self._join_field, order), *data)
-            widest = [self._dtypes[path] for path in root.field_paths()]
-            if len(set(forms)) == 1 and [field.dtype for field in fields[0]] == widest:
+            by_path, dtypes = {}, {}
+            for path, field in self._fields(root, data, indices).items():
+                column, dtypes[path] = self._concatenate(path, field, len(order), indices)
+                by_path[path] = column.take(order, 0)
+            joined = root.build(by_path.__getitem__)
+            # Only a join that succeeds may widen a field.
+            if not dtypes.items() <= self._dtypes.items():
+                self._dtypes, self._plain = self._dtypes | dtypes, {}
+            if len(set(forms)) == 1 and [field.dtype for field in fields[0]] == [*dtypes.values()]:
                 self._plain[forms] = root
-        if len({each.shape[1:] for each in ids}) > 1:
-            raise invalid(f"ids across {self._sources}", "one shape", "several", "Use one view.")
-        return Batch(joined, np.concatenate(ids).take(order, 0), all_weights.take(order))
+        return Batch(joined, all_ids.take(order, 0), np.concatenate(weights).take(order))
 
-    def _join_field(self, order: Array, path: str, *parts: Any) -> Array:
+    def _fields(self, root: Node, data: Sequence[Any], indices: Sequence[int]) -> dict[str, Any]:
+        """By path, that field of each part."""
+        with contextlib.suppress(ValidationError):
+            leaves = [root.flatten(nest, batch=True) for nest in data]
+            # Where the first part has a field, another may have a container.
+            others = [leaf for row in leaves for leaf in row if type(leaf) is not np.ndarray]
+            if not any(batch_kind("leaf", leaf) for leaf in others):
+                return dict(zip(root.field_paths(), zip(*leaves, strict=True), strict=True))
+        outlines = [_outline(nest) for nest in data]
+        common = set.intersection(*outlines)
+        own = [sorted(outline - common) for outline in outlines]
+        raise self._unlike("fields", "the same ones", own, indices)
+
+    def _concatenate(
+        self, path: str, parts: Sequence[Any], rows: int, indices: Sequence[int]
+    ) -> tuple[Array, np.dtype[Any]]:
+        """Return one field of all parts, and the widest dtype that it has come in."""
         name = f"{name_of(path)} across {self._sources}"
-        arrays = [part if type(part) is np.ndarray else as_array(name, part) for part in parts]
-        if (rows := sum(count_rows(name, array) for array in arrays)) != len(order):
-            raise invalid(name, f"{len(order)} rows on its first axis", str(rows))
-        return self._concatenate(path, name, arrays).take(order, 0)
-
-    def _concatenate(self, path: str, name: str, fields: Sequence[Array]) -> Array:
-        dtype, shape = self._dtypes.setdefault(path, fields[0].dtype), fields[0].shape[1:]
-        if all(field.dtype == dtype and field.shape[1:] == shape for field in fields):
-            return np.concatenate(fields)
-        # A buffer knows how to hold all these values unchanged, or why nothing can.
-        widest = np.result_type(dtype, *fields)
-        rows = sum(map(len, fields))
+        fields = [part if type(part) is np.ndarray else as_array(name, part) for part in parts]
+        count = sum(count_rows(name, field) for field in fields)
+        if count != rows:
+            raise invalid(name, f"{rows} rows on its first axis", str(count))
+        shapes = [field.shape[1:] for field in fields]
+        if len(set(shapes)) > 1:
+            raise self._unlike(path, "rows of one shape", shapes, indices)
+        dtype, dtypes = self._dtypes.get(path, fields[0].dtype), [field.dtype for field in fields]
+        if set(dtypes) == {dtype}:
+            return np.concatenate(fields), dtype
+        # A buffer knows how to hold all these values unchanged, or that nothing can.
         buffer: ReplayBuffer[Any] = ReplayBuffer(rows)
-        for field in (np.zeros((1, *shape), widest), *fields):
-            buffer.append_batch({name: field})
-        if widest != dtype:
-            self._dtypes[path], self._plain = widest, {}
-        return np.asarray(buffer.get(np.arange(1, rows + 1))[name])
+        try:
+            widest = np.zeros((1, *shapes[0]), np.result_type(dtype, *dtypes))
+            for field in (widest, *fields):
+                buffer.append_batch({name: field})
+        except (TypeError, ValidationError):
+            raise self._unlike(path, "values that one dtype holds", dtypes, indices) from None
+        return np.asarray(buffer.get(np.arange(1, rows + 1))[name]), widest.dtype
+
+    def _unlike(
+        self, path: str, expected: str, found: Sequence[Any], indices: Sequence[int]
+    ) -> ValidationError:
+        places = [f" in {self._sources}[{index}]" for index in indices] or [""] * len(found)
+        got = " and ".join(f"{each}{place}" for each, place in zip(found, places, strict=True))
+        remedy = "Give them one view, or an `on_sample` that makes their batches alike."
+        return invalid(f"{name_of(path)} across {self._sources}", expected, got, remedy)

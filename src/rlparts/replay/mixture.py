@@ -12,7 +12,8 @@ import attrs
 import numpy as np
 
 from rlparts.randomness import to_generator
-from rlparts.replay.buffer import Batch, ReplayBuffer
+from rlparts.replay.batch import Batch, shared_ones
+from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.joining import (
     Joiner,
     check_joint_ids,
@@ -26,6 +27,7 @@ from rlparts.replay.joining import (
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
+    ValidationError,
     as_floats,
     check_count,
     check_instance,
@@ -63,6 +65,33 @@ def _quotas(shares: tuple[float, ...], batch_size: int) -> tuple[list[float], tu
     )
 
 
+@functools.lru_cache(16)
+def _averager(rows: int) -> Array:
+    """A dot product with this is the mean. It is quicker than `mean`, and cannot overflow."""
+    return np.full(rows, 1 / rows, np.float32)
+
+
+def _mean_of_1(weights: Array) -> Array:
+    """Scale weights so that their mean is 1, unless all are 0."""
+    rows = len(weights)
+    if weights.tobytes() == shared_ones(rows).tobytes():  # A uniform draw, known without a sum.
+        return weights
+    mean = weights.dot(_averager(rows))
+    return weights / mean if mean else weights
+
+
+def _mark_draws(buffer: ReplayBuffer[Any]) -> tuple[Any, ...]:
+    """Note the buffer's counts of drawn rows, for `_rewind_draws`."""
+    draws = buffer._contents_.draws
+    return draws, draws._drawn, draws._ages, draws._recent, len(draws._recent)
+
+
+def _rewind_draws(buffer: ReplayBuffer[Any], mark: tuple[Any, ...]) -> None:
+    draws, drawn, ages, recent, length = mark
+    with buffer._lock_:
+        draws._drawn, draws._ages, draws._recent = drawn, ages, recent[:length]
+
+
 @attrs.define(slots=False, eq=False)
 class Mixture(Subclassable):
     """Draws each batch from several buffers, such as demonstrations and online experience.
@@ -90,18 +119,29 @@ class Mixture(Subclassable):
         """Draw `share * batch_size` rows from each buffer, and give them in random order.
 
         Where that is no whole number it is rounded up or down by lot, so that it is right on
-        average. Each row has the weight that its buffer gave it.
+        average. Each buffer's rows have the share of the total weight that they have of the rows,
+        and the largest weight is 1.
 
         Raises:
             ValidationError: A buffer has too few rows for its share, or the buffers' batches
                 differ in their fields or shapes.
         """
-        sizes, parts = self._share_out_(check_count("batch_size", batch_size)), []
-        for index, (buffer, size) in enumerate(zip(self.buffers, sizes, strict=True)):
-            if size:
-                data, ids, weights = buffer.sample_batch(size, seed=self.rng)
-                parts.append(Batch(data, joint_ids(ids, index, len(sizes)), weights))
-        return self._joiner_.join(parts, self.rng)
+        batch_size, rng = check_count("batch_size", batch_size), self.rng
+        # Batches can be compared only once they are drawn, so a refusal has to undo the draws.
+        random_state = rng.bit_generator.state
+        marks = list(map(_mark_draws, self.buffers))
+        try:
+            batch = self._draw_(batch_size)
+        except BaseException:
+            rng.bit_generator.state = random_state
+            for buffer, mark in zip(self.buffers, marks, strict=True):
+                _rewind_draws(buffer, mark)
+            raise
+        weights = batch.weights
+        largest = weights.item(weights.argmax())
+        if largest and largest != 1:
+            weights /= largest
+        return batch
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities to `|error| + epsilon`, in rows that a prioritized buffer still stores.
@@ -139,18 +179,36 @@ class Mixture(Subclassable):
             rehearse_update(*update)
         return sum(buffer.update(own, picked) for buffer, own, picked in updates)
 
+    def _draw_(self, batch_size: int) -> Batch[Any]:
+        sizes, parts, indices = self._share_out_(batch_size), [], []
+        for index, size in enumerate(sizes):
+            if not size:
+                continue
+            try:
+                data, ids, weights = self.buffers[index].sample_batch(size, seed=self.rng)
+            except ValidationError:
+                self._require_rows_(index, size)  # If that is the cause, name the buffer.
+                raise
+            parts.append((data, joint_ids(ids, index, len(sizes)), _mean_of_1(weights)))
+            indices.append(index)
+        return self._joiner_.join(parts, self.rng, indices)
+
     def _share_out_(self, batch_size: int) -> Sequence[int]:
         """Lay the shares end to end, and cut at whole numbers after one random shift."""
         ends, largest = _quotas(self.shares, batch_size)
-        for index, buffer in enumerate(self.buffers):
-            most, drawable = largest[index], buffer.count_drawable()
-            if drawable < most and drawable < rows_needed(buffer.sampler, most, buffer.capacity):
-                expected = f"enough rows to draw for its share of {most}"
-                raise invalid(f"buffers[{index}]", expected, str(drawable))
         if sum(largest) == batch_size:
             return largest
+        for index, most in enumerate(largest):  # A refusal must not depend on the lot.
+            self._require_rows_(index, most)
         shift = self.rng.random()
         return [int(stop + shift) - int(start + shift) for start, stop in itertools.pairwise(ends)]
+
+    def _require_rows_(self, index: int, size: int) -> None:
+        buffer = self.buffers[index]
+        drawable = buffer.count_drawable()
+        if drawable < size and drawable < rows_needed(buffer.sampler, size, buffer.capacity):
+            expected = f"enough rows to draw for its share of {size}"
+            raise invalid(f"buffers[{index}]", expected, str(drawable)) from None
 
     def _check_ids_(self, ids: Any) -> Array:
         issued = [buffer.stored_ids().stop for buffer in self.buffers]
