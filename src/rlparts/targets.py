@@ -38,7 +38,7 @@ def lambda_returns(
     lam: float = 1,
     mask: ArrayLike | None = None,
     cut: ArrayLike | None = None,
-    axis: int = -1,
+    axis: int | None = None,
 ) -> Array:
     """Give the λ-return of every step, looking at most `n` steps ahead.
 
@@ -58,15 +58,15 @@ def lambda_returns(
         lam: λ, from 0 (one-step targets) to 1 (n-step returns).
         mask: `[..., T]`, false at padding. Any input may be NaN there.
         cut: `[..., T]`, true where an episode was truncated.
-        axis: The time axis of all of these.
+        axis: The time axis of all of these. None means the last.
 
     Returns:
         `[..., T]` returns, 0 where `mask` is false. They are float32 if the arrays of floats that
         were given are all float32 or narrower, and float64 otherwise.
 
     Raises:
-        ValidationError: The shapes differ, an argument is out of its range, or a reward or value
-            that counts is not finite.
+        ValidationError: The shapes differ, an argument is out of its range, a reward or value
+            that counts is not finite, or `axis` is left out for a shape such as `[T, 1]`.
     """
     rewards, discounts = as_array("rewards", rewards), as_array("discounts", discounts)
     if not rewards.ndim:
@@ -76,7 +76,10 @@ def lambda_returns(
     if discounts.ndim:
         check_shape("discounts", discounts, shape, remedy)
     dtype = _result_dtype(rewards, discounts, next_values)
-    axis = check_count("axis", axis, -len(shape), len(shape) - 1)
+    if axis is None and shape[-1] == 1 and rewards.size > 1:  # As a value head gives it.
+        remedy = "Drop the last axis, or pass axis=-1 if the sequences are one step long."
+        raise invalid("axis", f"the time axis of shape {shape}", "none", remedy)
+    axis = -1 if axis is None else check_count("axis", axis, -len(shape), len(shape) - 1)
     n = shape[axis] if n is None else check_count("n", n)
     lam = check_number("lam", lam, 0, 1)
 

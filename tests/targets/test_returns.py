@@ -70,6 +70,20 @@ def test_two_players_each_get_the_outcome_as_they_see_it(n):
     np.testing.assert_allclose(lambda_returns(rewards, discounts, values, n=n), expected)
 
 
+@pytest.mark.parametrize("shape", [(3, 1), (1, 3, 1), (2, 3, 1)])
+def test_a_last_axis_of_one_is_not_taken_for_time(shape):
+    ones = np.ones(shape)
+    with pytest.raises(ValidationError, match=r"^axis: "):
+        lambda_returns(ones, 1, 0 * ones)
+    assert (lambda_returns(ones, 1, 0 * ones, axis=-2) == [[3], [2], [1]]).all()
+    assert (lambda_returns(ones, 1, 0 * ones, axis=-1) == 1).all()
+
+
+def test_one_step_alone_needs_no_axis():
+    assert lambda_returns([1], 0.5, [4]).tolist() == [3]
+    assert lambda_returns([[1]], 0.5, [[4]]).tolist() == [[3]]
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2, -2])
 def test_time_can_be_any_axis(axis):
     arrays = rollout(1, (3, 4, 5))
