@@ -2,26 +2,36 @@
 
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from rlparts import (
+    PUCT,
     Bits,
     Compressed,
+    DirichletNoise,
     EpisodeBuffer,
     Frames,
+    GumbelRoot,
+    GumbelRule,
+    Mixture,
     NStep,
     Prioritized,
     ReplayBuffer,
+    RootNoiseMixer,
     Sequences,
+    ShapedDirichletNoise,
     Sparse,
     Step,
 )
+from rlparts.targets import TwoHot
 from tests.helpers import assert_same
 
 SAVED = Path(__file__).parent / "saved"
 VERSIONS = [1, 2]
+needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="NumPy 2 pickled its arrays")
 
 
 def row(k):
@@ -108,3 +118,134 @@ def test_compact_fields_and_places(version, suffix):
     buffer.append(compact_step(6))
     (batch,) = buffer.epoch(9)
     assert sorted(batch.ids.tolist()) == [[-1, 2, 3], [2, 3, 4], [4, 5, 6]]
+
+
+def unpickled(name):
+    return opened(2, name, "pickle", None)
+
+
+def doubled(data, rng):
+    """v2-on-sample.pickle names this function, so it must stay here."""
+    return {"x": 2 * data["x"]}
+
+
+def with_on_sample():
+    buffer = ReplayBuffer(4, seed=1, on_sample=doubled)
+    buffer.extend({"x": k} for k in range(6))
+    buffer.sample_batch(2)
+    return buffer
+
+
+def test_on_sample():
+    buffer, twin = unpickled("on-sample"), with_on_sample()
+    assert_same(list(buffer), list(twin))
+    assert buffer.append({"x": 6}) == twin.append({"x": 6})
+    batch = buffer.sample_batch(4)
+    assert_same(batch, twin.sample_batch(4))
+    assert (batch.data["x"] == 2 * batch.ids).all()
+
+
+def mixture():
+    """One draw has widened `x`, and the next has taken rows from the float buffer alone."""
+    buffers = [ReplayBuffer(4, seed=1), ReplayBuffer(4, seed=2, sampler=Prioritized())]
+    buffers[0].extend({"x": k} for k in range(4))
+    buffers[1].extend({"x": k + 0.5} for k in range(4))
+    mixed = Mixture(buffers, [1, 1], seed=3)
+    mixed.sample_batch(4)
+    mixed.shares = [0, 1]
+    mixed.sample_batch(3)
+    return mixed
+
+
+def test_mixture():
+    mixed, twin = unpickled("mixture"), mixture()
+    assert mixed.shares == (0, 1)
+    assert [buffer.stats().drawn for buffer in mixed.buffers] == [2, 5]
+    for shares in [0, 1], [1, 0], [1, 2]:
+        mixed.shares = twin.shares = shares
+        batch = mixed.sample_batch(3)
+        assert_same(batch, twin.sample_batch(3))
+        assert batch.data["x"].dtype == np.float64
+    assert mixed.update_priorities(batch.ids, np.ones(3)) == 2
+
+
+def root_parts():
+    noises = DirichletNoise(0.3), DirichletNoise(total=3), ShapedDirichletNoise(5, 0.2)
+    mixers = [RootNoiseMixer(0.5, noise=noise, seed=7, on_zero_mass="uniform") for noise in noises]
+    for mixer in mixers:
+        mixer.explore([1, 2, 3], [1, 1, 1])
+    root = GumbelRoot([1, 2, 3], [1, 1, 0], 0.5, simulations=4, c_visit=9, c_scale=0.5, seed=7)
+    return {"mixers": mixers, "root": root, "head": TwoHot(-3, 3, 7, "symlog")}
+
+
+@needs_numpy_2
+def test_root_parts():
+    saved, twin = unpickled("root"), root_parts()
+    for mixers in zip(saved["mixers"], twin["mixers"], strict=True):
+        assert repr(mixers[0]) == repr(mixers[1])
+        assert_same(*(mixer.explore([1, 2, 3], [1, 1, 1]) for mixer in mixers))
+        assert_same(*(mixer.spawn(1)[0].explore([1, 2], [1, 1]) for mixer in mixers))
+    for method in "next_action", "move", "improved_policy":
+        calls = [getattr(parts["root"], method) for parts in (saved, twin)]
+        assert_same(*(call([1, 1, 0], [0.2, 0.1, 0]) for call in calls))
+    assert saved["head"] == twin["head"]
+    assert saved["head"].decode(saved["head"].encode(2.5)) == pytest.approx(2.5)
+
+
+# A game with three actions, whose states are numbers. These are their three forms.
+AS_STATES = {
+    "none": lambda numbers: None,
+    "objects": lambda numbers: [SimpleNamespace(number=int(number)) for number in numbers],
+    "arrays": lambda numbers: {"number": np.array(numbers), "board": np.eye(2)[np.mod(numbers, 2)]},
+}
+RULES = {
+    "puct": PUCT(normalize="siblings", fpu=None),
+    "puct-tree": PUCT(normalize="tree", fpu=0.1, forced=2),
+    "gumbel": GumbelRule(max_considered=2),
+}
+MOMENTS = ["fresh", "searching", "selected", "advanced"]
+
+
+def answer(tree, form, parents, actions):
+    """Expand the selected edges. Action a leads from state n to state 3 * n + a + 1."""
+    if form == "objects":
+        numbers = np.array([parent.number for parent in parents])
+    else:
+        numbers = parents["number"] if form == "arrays" else np.arange(len(tree))
+    numbers = 3 * numbers + actions + 1
+    priors, states = 1 + (numbers[:, None] + np.arange(3)) % 4, AS_STATES[form](numbers)
+    tree.expand(priors, np.sin(numbers), rewards=actions / 8, discounts=-1, states=states)
+
+
+def finish(tree, form):
+    while tree.remaining:
+        answer(tree, form, *tree.select())
+
+
+def report(tree):
+    return {name: getattr(tree, name) for name in ("visits", "q_values", "value", "remaining")}
+
+
+@needs_numpy_2
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("rule", RULES)
+def test_trees(rule, moment):
+    """Each has two roots, and is stored with what it reported then and at the end of its search.
+
+    Every form of state occurs with every rule, and at every moment.
+    """
+    saved = unpickled("trees")[rule, moment]
+    tree, form = saved["tree"], saved["form"]
+    assert repr(tree.rule) == repr(RULES[rule])
+    assert (tree.mixer is not None) is (rule == "puct-tree")
+    assert_same(report(tree), saved["report"])
+    np.testing.assert_equal(tree.states, AS_STATES[form](saved["roots"]))
+    if moment == "selected":
+        answer(tree, form, *saved["selected"])
+    finish(tree, form)
+    for name, value in report(tree).items():
+        np.testing.assert_allclose(value, saved["finished"][name])
+    tree.advance(tree.move(0))
+    kept = tree.visits.sum(1)
+    finish(tree, form)
+    assert (tree.visits.sum(1) == kept + 6).all()
