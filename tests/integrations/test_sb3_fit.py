@@ -74,17 +74,11 @@ def test_the_arrays_are_the_stock_ones(name, n_envs, lazy, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "options"), [("dict", {}), ("discrete", THREE_STEPS)])
-def test_only_a_new_buffer_that_is_declared_full_gives_zeros_as_the_stock_one(name, options):
-    kind = buffers.NStepReplayBuffer if options else buffers.DictReplayBuffer
-    ours, stock = (k(9, *SPACES[name], "cpu", **options) for k in (SB3ReplayBuffer, kind))
+def test_an_empty_buffer_that_is_declared_full_gives_no_rows(name, options):
+    replay = SB3ReplayBuffer(9, *SPACES[name], "cpu", **options)
+    replay.full = True
     with pytest.raises(ValidationError, match="empty"):
-        ours.sample(4)
-    ours.full = stock.full = True
-    torch.testing.assert_close(ours.sample(4)[:5], stock.sample(4)[:5])
-    emptied = filled(rollout(*SPACES[name], 1)[0], SPACES[name])
-    emptied.buffer.clear()
-    with pytest.raises(ValidationError, match="empty"):
-        emptied.sample(4)
+        replay.sample(4)
 
 
 WHOLE = np.arange(5 * 3 * 2 * 2.0).reshape(5, 3, 2, 2)

@@ -18,13 +18,11 @@ from rlparts import Batch, EpisodeBuffer, Frames, Uniform
 from rlparts.integrations.sb3 import caller, settings
 from rlparts.integrations.sb3.arrays import StockArrays
 from rlparts.integrations.sb3.inputs import StepReader
-from rlparts.integrations.sb3.view import NStepParts, NStepPartsRow
-from rlparts.nest import map_leaves
+from rlparts.integrations.sb3.view import NStepParts
 from rlparts.randomness import to_generator
 from rlparts.replay.pickling import RELOCATORS
 from rlparts.validation import (
     Array,
-    ValidationError,
     as_integers,
     check_count,
     check_flag,
@@ -160,25 +158,11 @@ class SB3ReplayBuffer(StockArrays):
         """
         sampler = self.buffer.sampler
         if sampler.prioritization is None:
-            try:
-                batch = self._draw_batch(batch_size)
-            except ValidationError:
-                if not self.full or self.buffer.stored_ids().stop:
-                    raise
-                return self._blank_samples(check_count("batch_size", batch_size), env)
+            batch = self._draw_batch(batch_size)
             if type(sampler) is Uniform or (batch.weights == 1).all():
                 return self._samples_of(batch, env, same_rows=self.buffer.hindsight is not None)
         remedy = "`sample` would drop them: use PrioritizedDQN, or call `sample_batch` in `train`."
         raise invalid("sampler", "one that gives no weights", repr(sampler), remedy)
-
-    def _blank_samples(self, size: int, env: VecNormalize | None) -> Any:
-        """What a new stock buffer gives once `full` is set by hand: the zeros in its arrays."""
-        arrays = self.observations, self.actions, self.rewards, self.next_observations, self.dones
-        data = map_leaves(lambda _, array: np.array(array[np.zeros(size, int), 0]), arrays)
-        if self._view():
-            mask = np.ones((size, self.n_steps), bool)
-            data = NStepPartsRow._make([*data, mask])._replace(rewards=np.zeros(mask.shape))
-        return self._convert(data, env)
 
     def sample_batch(self, batch_size: int, env: VecNormalize | None = None) -> Batch[Any]:
         """Draw as `sample` does, for a `train` that uses priorities.
