@@ -209,6 +209,29 @@ def test_an_override_can_choose_other_rows_unless_ids_or_goals_go_with_them():
         filled(rollout(*pair, 1)[0], pair, Oldest, hindsight=hindsight).sample(8)
 
 
+@pytest.mark.parametrize("algorithm", [DQN, PrioritizedDQN])
+def test_ordinary_private_names_are_left_to_subclasses(algorithm):
+    def private_names(instance):
+        return {name for name in dir(instance) if name[0] == "_" and name[-1] != "_"}
+
+    ours, stock = model_of(algorithm).learn(24), model_of(DQN, replay_buffer_class=None).learn(24)
+    assert private_names(ours) <= private_names(stock)
+    assert private_names(ours.replay_buffer) <= private_names(stock.replay_buffer)
+
+
+class Private(SB3ReplayBuffer):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self._reader, self._view, self._tensors = "reader", "view", "tensors"
+
+
+def test_a_subclass_trains_and_is_pickled_with_its_own_private_attributes():
+    model = model_of(PrioritizedDQN, replay_buffer_class=Private, n_steps=3).learn(24)
+    loaded = pickle.loads(pickle.dumps(model.replay_buffer))
+    assert (loaded._reader, loaded._view, loaded._tensors) == ("reader", "view", "tensors")
+    assert model._n_updates and drawn(model) == loaded.sample_batch(32).ids.tolist()
+
+
 def test_a_spec_changes_how_a_field_is_kept_and_not_its_values():
     calls, _ = rollout(DICT, BOX, 4)
     for spec in {"obs.bits": Bits()}, {"obs": {"bits": Bits()}}:

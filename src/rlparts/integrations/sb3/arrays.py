@@ -42,51 +42,53 @@ class StockArrays(ReplayBuffer):
     @property
     def observations(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs, *obs_shape]`, or a dict of such arrays."""
-        return self._observations("obs")
+        return self._observations_("obs")
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
         """Like `observations`, for the observation one step later."""
-        return self._observations("next_obs")
+        return self._observations_("next_obs")
 
     @property
     def actions(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs, action_dim]`."""
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
-        return self._array(("action",), (self.action_dim,), dtype)
+        return self._array_(("action",), (self.action_dim,), dtype)
 
     @property
     def rewards(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs]`, each the reward of one step."""
-        return self._array(("reward",), (), np.float32)
+        return self._array_(("reward",), (), np.float32)
 
     @property
     def dones(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs]`, 1 at every end of an episode."""
-        return self._array(("terminated", "truncated"), (), np.float32)
+        return self._array_(("terminated", "truncated"), (), np.float32)
 
     @property
     def timeouts(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs]`, 1 where an episode reached its time limit."""
-        return self._array(("truncated",), (), np.float32)
+        return self._array_(("truncated",), (), np.float32)
 
-    def _observations(self, name: str) -> Any:
+    def _observations_(self, name: str) -> Any:
         space: Any = self.observation_space
         shapes: Any = self.obs_shape
         if not isinstance(shapes, dict):
-            return self._array((name,), shapes, space.dtype)
-        return {k: self._array((join(name, k),), shapes[k], space[k].dtype) for k in shapes}
+            return self._array_((name,), shapes, space.dtype)
+        return {k: self._array_((join(name, k),), shapes[k], space[k].dtype) for k in shapes}
 
-    def _array(self, paths: tuple[str, ...], row: tuple[int, ...], dtype: Any) -> Array | LazyArray:
-        read = partial(self._values_at, paths, row, dtype)
+    def _array_(
+        self, paths: tuple[str, ...], row: tuple[int, ...], dtype: Any
+    ) -> Array | LazyArray:
+        read = partial(self._values_at_, paths, row, dtype)
         array = LazyArray((self.buffer_size, self.n_envs, *row), dtype, read)
         return np.asarray(array) if array.nbytes <= _MAX_EAGER_BYTES else array
 
-    def _values_at(
+    def _values_at_(
         self, paths: tuple[str, ...], row: tuple[int, ...], dtype: DTypeLike, places: Array
     ) -> Array:
         """Give the field at one path, or the union of the flags at two."""
-        ids, values = self._ids_at(places), np.zeros((len(places), *row), dtype)
+        ids, values = self._ids_at_(places), np.zeros((len(places), *row), dtype)
         (stored,) = (ids >= self.buffer.stored_ids().start).nonzero()
         step = 1 + _CHUNK_BYTES // (1 + math.prod(row) * values.itemsize)
         for start in range(0, len(stored), step):
@@ -95,19 +97,19 @@ class StockArrays(ReplayBuffer):
             values[rows] = (field | flags[0] if flags else field).reshape(len(rows), *row)
         return values
 
-    def _ids_at(self, places: Array) -> Array:
+    def _ids_at_(self, places: Array) -> Array:
         """The id at each place. Where nothing is stored, it is below the stored ids."""
         behind = (self.pos * self.n_envs - 1 - places) % (self.buffer_size * self.n_envs)
         ids: Array = self.buffer.stored_ids().stop - 1 - behind
         return ids
 
-    def _positions_of(self, ids: Array) -> Array:
+    def _positions_of_(self, ids: Array) -> Array:
         places = ids - self.buffer.stored_ids().stop + self.pos * self.n_envs
         positions: Array = places // self.n_envs % self.buffer_size
         return positions
 
-    def _stored_ids_at(self, positions: Array, envs: Array) -> Array:
-        ids = self._ids_at(positions * self.n_envs + envs)
+    def _stored_ids_at_(self, positions: Array, envs: Array) -> Array:
+        ids = self._ids_at_(positions * self.n_envs + envs)
         inside = (positions >= -self.buffer_size) & (positions < self.buffer_size)
         stored = inside & (ids >= self.buffer.stored_ids().start)
         require("batch_inds", positions, stored, "positions that hold a step")

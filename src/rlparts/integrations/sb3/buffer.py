@@ -97,16 +97,16 @@ class SB3ReplayBuffer(StockArrays):
         action_dtype = self._maybe_cast_dtype(action_space.dtype)
         options = settings.buffer_options(options, observation_space, action_dtype, model)
         self.buffer = buffer_class(rows * n_envs, view=view, **options)
-        self._reader = StepReader(observation_space, action_space, n_envs)
+        self._reader_ = StepReader(observation_space, action_space, n_envs)
         # A model makes a new `_last_episode_starts` whenever it resets its env, and only then.
-        self._episode_starts: Array | None = None
+        self._episode_starts_: Array | None = None
         # Likewise, seeding a model gives its action space a new generator.
-        self._space_rng = action_space.np_random
+        self._space_rng_ = action_space.np_random
 
     @property
     def n_steps(self) -> int:
         """The most rewards in one return."""
-        return view.n if (view := self._view()) else 1
+        return view.n if (view := self._view_()) else 1
 
     @property
     def gamma(self) -> float | None:
@@ -128,12 +128,12 @@ class SB3ReplayBuffer(StockArrays):
             ValidationError: A value does not fit its space, or a row is an automatic reset.
         """
         limits = self.handle_timeout_termination
-        step = self._reader.read(obs, next_obs, action, reward, done, infos, limits)
+        step = self._reader_.read(obs, next_obs, action, reward, done, infos, limits)
         model = caller.model_that_adds(sys._getframe(1))
-        if model and model._last_episode_starts is not self._episode_starts:
-            caller.check_agreement(model, self._view())
-            self._end_episodes()
-            self._episode_starts = model._last_episode_starts
+        if model and model._last_episode_starts is not self._episode_starts_:
+            caller.check_agreement(model, self._view_())
+            self._end_episodes_()
+            self._episode_starts_ = model._last_episode_starts
         if self.n_envs > 1:
             self.buffer.append_batch(step)
         else:
@@ -142,7 +142,7 @@ class SB3ReplayBuffer(StockArrays):
         if self.pos == self.buffer_size:
             self.pos, self.full = 0, True
 
-    def _end_episodes(self) -> None:
+    def _end_episodes_(self) -> None:
         for stream in range(self.n_envs):
             self.buffer.end_episode(stream)
 
@@ -158,9 +158,9 @@ class SB3ReplayBuffer(StockArrays):
         """
         sampler = self.buffer.sampler
         if sampler.prioritization is None:
-            batch = self._draw_batch(batch_size)
+            batch = self._draw_batch_(batch_size)
             if type(sampler) is Uniform or (batch.weights == 1).all():
-                return self._samples_of(batch, env, same_rows=self.buffer.hindsight is not None)
+                return self._samples_of_(batch, env, same_rows=self.buffer.hindsight is not None)
         remedy = "`sample` would drop them: use PrioritizedDQN, or call `sample_batch` in `train`."
         raise invalid("sampler", "one that gives no weights", repr(sampler), remedy)
 
@@ -171,22 +171,22 @@ class SB3ReplayBuffer(StockArrays):
             The samples, their `[B]` ids for `buffer.update_priorities`, and a `[B, 1]` tensor of
             importance weights.
         """
-        batch = self._draw_batch(batch_size)
-        samples = self._samples_of(batch, env, same_rows=True)
-        return Batch(samples, batch.ids, self._tensors(batch.weights))
+        batch = self._draw_batch_(batch_size)
+        samples = self._samples_of_(batch, env, same_rows=True)
+        return Batch(samples, batch.ids, self._tensors_(batch.weights))
 
-    def _draw_batch(self, batch_size: int) -> Batch[Any]:
-        if self.action_space.np_random is not self._space_rng:
-            self._space_rng = self.action_space.np_random
+    def _draw_batch_(self, batch_size: int) -> Batch[Any]:
+        if self.action_space.np_random is not self._space_rng_:
+            self._space_rng_ = self.action_space.np_random
             if not self.seeding.own:
                 self.buffer.rng = to_generator(settings.global_seed())
         return self.buffer.sample_batch(batch_size)
 
-    def _samples_of(self, batch: Batch[Any], env: VecNormalize | None, same_rows: bool) -> Any:
+    def _samples_of_(self, batch: Batch[Any], env: VecNormalize | None, same_rows: bool) -> Any:
         """With `same_rows`, an override of `_get_samples` may not read other rows than those."""
         if type(self)._get_samples is SB3ReplayBuffer._get_samples:
-            return self._convert(batch.data, env)
-        draw = _Draw(self, self._positions_of(batch.ids), batch.data)
+            return self._convert_(batch.data, env)
+        draw = _Draw(self, self._positions_of_(batch.ids), batch.data)
         token = _draw.set(draw)
         try:
             samples = self._get_samples(draw.positions.copy(), env=env)
@@ -208,19 +208,19 @@ class SB3ReplayBuffer(StockArrays):
         drawing = draw is not None and draw.replay is self
         if draw and drawing and not draw.used and np.array_equal(positions, draw.positions):
             draw.used = True
-            return self._convert(draw.data, env)
+            return self._convert_(draw.data, env)
         rng = self.buffer.rng
         envs = rng.integers(self.n_envs, size=len(positions))
-        data = self.buffer.get(self._stored_ids_at(positions, envs))
-        return self._convert(self.buffer.on_sample(data, rng) if drawing else data, env)
+        data = self.buffer.get(self._stored_ids_at_(positions, envs))
+        return self._convert_(self.buffer.on_sample(data, rng) if drawing else data, env)
 
-    def _view(self) -> NStepParts | None:
+    def _view_(self) -> NStepParts | None:
         view: Any = self.buffer.view
         return view and check_instance("buffer.view", view, NStepParts)  # type: ignore[no-any-return]
 
-    def _convert(self, data: Any, env: VecNormalize | None) -> Any:
+    def _convert_(self, data: Any, env: VecNormalize | None) -> Any:
         """Turn a batch of `Step`s or of `NStepPartsRow`s into the stock named tuple."""
-        view, tensors, discounts = self._view(), self._tensors, None
+        view, tensors, discounts = self._view_(), self._tensors_, None
         obs, action, reward, next_obs, terminated = data[:5]
         reward = self._normalize_reward(reward if view else reward[:, None], env)
         if view:  # Normalising may have moved the padding off 0.
@@ -235,10 +235,10 @@ class SB3ReplayBuffer(StockArrays):
             None if discounts is None else tensors(discounts),
         )
 
-    def _tensors(self, value: Any) -> Any:
+    def _tensors_(self, value: Any) -> Any:
         """One number a row becomes a column."""
         if isinstance(value, dict):
-            return {key: self._tensors(part) for key, part in value.items()}
+            return {key: self._tensors_(part) for key, part in value.items()}
         array = value if value.ndim > 1 else value[:, None]
         if type(self).to_torch is not buffers.BaseBuffer.to_torch:
             return self.to_torch(array)
@@ -253,23 +253,23 @@ class SB3ReplayBuffer(StockArrays):
         """Drop every step."""
         super().reset()
         self.buffer.clear()
-        self._reader = StepReader(self.observation_space, self.action_space, self.n_envs)
+        self._reader_ = StepReader(self.observation_space, self.action_space, self.n_envs)
 
     def __getstate__(self) -> dict[str, Any]:
-        remade = "_reader", "_episode_starts", "_space_rng"
+        remade = "_reader_", "_episode_starts_", "_space_rng_"
         return {name: value for name, value in vars(self).items() if name not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"seeding": settings.Seeding(own=False, seed=None)} | state)
-        self._episode_starts = None
+        self._episode_starts_ = None
         if model := caller.model_in("load_replay_buffer"):
-            self._fit_into(model, seeding_known="seeding" in state)
-        self._reader = StepReader(self.observation_space, self.action_space, self.n_envs)
-        self._space_rng = self.action_space.np_random
+            self._fit_into_(model, seeding_known="seeding" in state)
+        self._reader_ = StepReader(self.observation_space, self.action_space, self.n_envs)
+        self._space_rng_ = self.action_space.np_random
 
-    def _fit_into(self, model: OffPolicyAlgorithm, seeding_known: bool) -> None:
+    def _fit_into_(self, model: OffPolicyAlgorithm, seeding_known: bool) -> None:
         """Become the buffer of the model that is loading this one."""
-        caller.check_agreement(model, self._view())
+        caller.check_agreement(model, self._view_())
         if isinstance(own := model.replay_buffer, SB3ReplayBuffer):
             loaded, built = (
                 {"n_steps": b.n_steps, **b.buffer.sampler.settings()} for b in (self, own)
@@ -279,14 +279,14 @@ class SB3ReplayBuffer(StockArrays):
             if seeding_known and own.seeding != self.seeding:  # Runs with other seeds must differ.
                 self.buffer.rng, self.seeding = own.buffer.rng, own.seeding
         if model.n_envs != self.n_envs:
-            self._end_episodes()
+            self._end_episodes_()
             self.n_envs = model.n_envs
             self.buffer_size = max(self.buffer.capacity // self.n_envs, 1)
             filled, self.pos = divmod(len(self.buffer) // self.n_envs, self.buffer_size)
             self.full = bool(filled)
         if model.action_space == self.action_space:
             self.action_space = model.action_space
-        self._episode_starts = model._last_episode_starts
+        self._episode_starts_ = model._last_episode_starts
 
 
 def _scratch_dir_of_the_loading_model(saved: str | None) -> str | None:

@@ -46,7 +46,7 @@ class PrioritizedDQN(DQN):
     def _setup_model(self) -> None:
         stock = self.replay_buffer_class in _STOCK_BUFFERS
         if stock and comes_from_a_file(self, "replay_buffer_class"):
-            self._leave_the_stock_buffer()
+            self._leave_the_stock_buffer_()
         self.replay_buffer_class = self.replay_buffer_class or SB3ReplayBuffer
         check_subclass("replay_buffer_class", self.replay_buffer_class, SB3ReplayBuffer)
         given = self.replay_buffer_kwargs
@@ -59,7 +59,7 @@ class PrioritizedDQN(DQN):
             super()._setup_model()
         self.replay_buffer_kwargs = given
 
-    def _leave_the_stock_buffer(self) -> None:
+    def _leave_the_stock_buffer_(self) -> None:
         """Say in the adapter's terms what a stock DQN's file says about its buffer."""
         options = dict(self.replay_buffer_kwargs)
         if self.n_steps > 1:  # The stock model copied these two from its own settings.
@@ -78,16 +78,16 @@ class PrioritizedDQN(DQN):
         sampler.beta = np.interp(progress, (0, 1), (self.initial_beta, self.final_beta))
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
-        losses = [self._learn_from(replay, batch_size) for _ in range(gradient_steps)]
+        losses = [self._learn_from_(replay, batch_size) for _ in range(gradient_steps)]
         self._n_updates += gradient_steps
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         self.logger.record("train/loss", np.mean(losses))
         self.logger.record("train/beta", sampler.beta)
 
-    def _learn_from(self, replay: SB3ReplayBuffer, batch_size: int) -> float:
+    def _learn_from_(self, replay: SB3ReplayBuffer, batch_size: int) -> float:
         """Take one gradient step on the weighted Huber loss, and give that loss."""
         batch = replay.sample_batch(batch_size, self._vec_normalize_env)
-        errors = self._td_errors(batch.data)
+        errors = self._td_errors_(batch.data)
         replay.buffer.update_priorities(batch.ids, errors)
         huber = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
         loss: Any = (huber * batch.weights).mean()
@@ -97,7 +97,7 @@ class PrioritizedDQN(DQN):
         self.policy.optimizer.step()
         return float(loss.item())
 
-    def _td_errors(self, rows: ReplayBufferSamples) -> torch.Tensor:
+    def _td_errors_(self, rows: ReplayBufferSamples) -> torch.Tensor:
         discounts = self.gamma if rows.discounts is None else rows.discounts
         with torch.no_grad():
             bootstrap = self.q_net_target(rows.next_observations).amax(1, keepdim=True)
