@@ -340,6 +340,47 @@ def test_one_saved_buffer_draws_differently_under_each_seed(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "seeding",
+    [
+        lambda _: {"seed": None},
+        lambda rank: {"options": {"seed": rank}},
+        lambda rank: {"options": {"seed": np.random.SeedSequence(rank)}},
+    ],
+    ids=["none", "integer", "sequence"],
+)
+def test_models_that_load_one_buffer_draw_their_own_batches(seeding, tmp_path):
+    source, *models = (model_of(DQN, learning_starts=99, **seeding(rank)) for rank in range(3))
+    drawn(source.learn(40))
+    source.save_replay_buffer(tmp_path / "replay")
+    expected = drawn(source)
+    for model in source, *models:
+        model.load_replay_buffer(tmp_path / "replay")
+    assert drawn(source) == expected
+    assert len({tuple(expected), *(tuple(drawn(model)) for model in models)}) == 3
+
+
+def test_a_saved_model_goes_on_exactly_unless_it_is_seeded_again(tmp_path):
+    source = model_of(DQN).learn(40)
+    source.save(tmp_path / "model"), source.save_replay_buffer(tmp_path / "replay")
+
+    def resumed(*seeds):
+        model = DQN.load(tmp_path / "model")
+        for seed in seeds:
+            model.set_random_seed(seed)
+        model.load_replay_buffer(tmp_path / "replay")
+        return drawn(model)
+
+    assert drawn(source) == resumed() != resumed(1) == resumed(1) != resumed(2)
+
+
+def test_saving_a_model_changes_none_of_its_draws(tmp_path):
+    saved = model_of(DQN).learn(24)
+    saved.save(tmp_path / "model", include=["replay_buffer"])
+    assert drawn(saved) == drawn(model_of(DQN).learn(24))
+    assert drawn(DQN.load(tmp_path / "model")) == drawn(DQN.load(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
     ("saved", "own", "steps"), [(1, 2, 33), (1, 3, 70), (4, 1, 32), (2, 3, 70)]
 )
 def test_training_goes_on_with_another_number_of_envs(saved, own, steps, tmp_path):

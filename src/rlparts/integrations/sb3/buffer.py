@@ -19,7 +19,7 @@ from rlparts.integrations.sb3 import caller, settings
 from rlparts.integrations.sb3.arrays import StockArrays
 from rlparts.integrations.sb3.inputs import StepReader
 from rlparts.integrations.sb3.view import NStepParts
-from rlparts.randomness import to_generator
+from rlparts.randomness import restored, to_generator
 from rlparts.replay.pickling import RELOCATORS
 from rlparts.validation import (
     Array,
@@ -93,7 +93,7 @@ class SB3ReplayBuffer(StockArrays):
         settings.check_subclass("buffer_class", buffer_class, EpisodeBuffer)
         if self.optimize_memory_usage and options.get("frames") is None:
             options["frames"] = Frames(1)
-        self.seeding = settings.Seeding.of(options.get("seed"), model)
+        self.seeding = settings.Seeding(own=options.get("seed") is not None)
         action_dtype = self._maybe_cast_dtype(action_space.dtype)
         options = settings.buffer_options(options, observation_space, action_dtype, model)
         self.buffer = buffer_class(rows * n_envs, view=view, **options)
@@ -158,7 +158,8 @@ class SB3ReplayBuffer(StockArrays):
         """
         sampler = self.buffer.sampler
         if sampler.prioritization is None:
-            batch = self._draw_batch_(batch_size)
+            self._follow_the_seed_()
+            batch = self.buffer.sample_batch(batch_size)
             if type(sampler) is Uniform or (batch.weights == 1).all():
                 return self._samples_of_(batch, env, same_rows=self.buffer.hindsight is not None)
         remedy = "`sample` would drop them: use PrioritizedDQN, or call `sample_batch` in `train`."
@@ -171,16 +172,17 @@ class SB3ReplayBuffer(StockArrays):
             The samples, their `[B]` ids for `buffer.update_priorities`, and a `[B, 1]` tensor of
             importance weights.
         """
-        batch = self._draw_batch_(batch_size)
+        self._follow_the_seed_()
+        batch = self.buffer.sample_batch(batch_size)
         samples = self._samples_of_(batch, env, same_rows=True)
         return Batch(samples, batch.ids, self._tensors_(batch.weights))
 
-    def _draw_batch_(self, batch_size: int) -> Batch[Any]:
+    def _follow_the_seed_(self) -> None:
+        """Seed the draws again if the model was seeded since the last call."""
         if self.action_space.np_random is not self._space_rng_:
             self._space_rng_ = self.action_space.np_random
             if not self.seeding.own:
                 self.buffer.rng = to_generator(settings.global_seed())
-        return self.buffer.sample_batch(batch_size)
 
     def _samples_of_(self, batch: Batch[Any], env: VecNormalize | None, same_rows: bool) -> Any:
         """With `same_rows`, an override of `_get_samples` may not read other rows than those."""
@@ -260,14 +262,14 @@ class SB3ReplayBuffer(StockArrays):
         return {name: value for name, value in vars(self).items() if name not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"seeding": settings.Seeding(own=False, seed=None)} | state)
+        vars(self).update({"seeding": settings.Seeding(own=False)} | state)
         self._episode_starts_ = None
         if model := caller.model_in("load_replay_buffer"):
-            self._fit_into_(model, seeding_known="seeding" in state)
+            self._fit_into_(model, any_seed="seeding" not in state)  # Version 0.1 kept none.
         self._reader_ = StepReader(self.observation_space, self.action_space, self.n_envs)
         self._space_rng_ = self.action_space.np_random
 
-    def _fit_into_(self, model: OffPolicyAlgorithm, seeding_known: bool) -> None:
+    def _fit_into_(self, model: OffPolicyAlgorithm, any_seed: bool) -> None:
         """Become the buffer of the model that is loading this one."""
         caller.check_agreement(model, self._view_())
         if isinstance(own := model.replay_buffer, SB3ReplayBuffer):
@@ -276,8 +278,9 @@ class SB3ReplayBuffer(StockArrays):
             )
             if loaded != built:
                 raise invalid("replay buffer", f"the model's settings, {built}", str(loaded))
-            if seeding_known and own.seeding != self.seeding:  # Runs with other seeds must differ.
-                self.buffer.rng, self.seeding = own.buffer.rng, own.seeding
+            own._follow_the_seed_()
+            self.buffer.rng = restored(own.buffer.rng, self.buffer.rng, any_seed)
+            self.seeding = own.seeding
         if model.n_envs != self.n_envs:
             self._end_episodes_()
             self.n_envs = model.n_envs

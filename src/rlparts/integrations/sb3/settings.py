@@ -37,17 +37,11 @@ class Seeding(NamedTuple):
 
     Attributes:
         own: Whether the buffer was given a seed of its own, and does not follow the model's.
-        seed: That seed or the model's, if it is an integer.
+        seed: Never read. Pickles of version 0.2 pass it.
     """
 
     own: bool
-    seed: int | None
-
-    @classmethod
-    def of(cls, given: object, model: OffPolicyAlgorithm | None) -> Seeding:
-        """The seeding of a buffer that was `given` this seed, or None."""
-        seed = getattr(model, "seed", None) if given is None else given
-        return cls(given is not None, int(seed) if isinstance(seed, (int, np.integer)) else None)
+    seed: int | None = None
 
 
 def global_seed() -> int:
