@@ -157,6 +157,25 @@ def test_each_worker_of_a_vector_env_records_through_its_own_copy_of_a_writer(co
     assert [process.exitcode for process in envs.processes] == [0, 0]
 
 
+@pytest.mark.parametrize("vector", [False, True])
+def test_closing_ends_the_episodes_of_a_writer(vector):
+    buffer = EpisodeBuffer(10)
+    with Inbox(buffer) as inbox, inbox.writer() as writer:
+        env = record(SyncVectorEnv([partial(Still, 9)]) if vector else Still(9), writer)
+        env.reset(), env.step([0] if vector else 0), env.close()
+        writer.append(buffer[0])
+    assert window_lengths(buffer) == [1, 1]
+
+
+@every_mode
+def test_short_episodes_that_the_caller_resets_can_be_read(mode):
+    buffer = EpisodeBuffer(100)
+    envs = record(counters(9, 9, mode=mode), buffer)
+    for _ in range(20):
+        play(envs, 2)
+    assert window_lengths(buffer) == [2, 2, 1, 1] * 20
+
+
 @every_mode
 def test_a_writer_gets_what_a_buffer_does(mode):
     direct, written = EpisodeBuffer(100), EpisodeBuffer(100)

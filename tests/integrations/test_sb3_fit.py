@@ -258,6 +258,13 @@ class Blank(gym.Env):
         return np.zeros(1, np.float32), 1.0, False, False, {}
 
 
+class Counting(Blank):
+    """It shows 0 after a reset, and 1 after a step."""
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1.0, False, False, {}
+
+
 class OwnAdd(SB3ReplayBuffer):
     def add(self, *call):
         super().add(*call)
@@ -308,6 +315,38 @@ def test_a_cleanrl_script_cannot_store_resets_as_transitions(task, mode):
     else:
         with pytest.raises(ValidationError, match=r"the reset of env.*SameStep"):
             script()
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize("mode", ["SameStep", "Disabled"])
+@pytest.mark.parametrize("make", [Blank, Counting])
+def test_a_script_that_passes_no_truncations_still_ends_its_short_episodes(make, mode, n_envs):
+    def limited():
+        env = gym.wrappers.TimeLimit(make(), 2)
+        return gym.wrappers.RecordEpisodeStatistics(env) if mode == "Disabled" else env
+
+    envs = gym.vector.SyncVectorEnv([limited] * n_envs, autoreset_mode=mode)
+    pair = envs.single_observation_space, envs.single_action_space
+    replay = SB3ReplayBuffer(
+        99, *pair, n_envs=n_envs, handle_timeout_termination=False, **THREE_STEPS
+    )
+    obs, _ = envs.reset(seed=0)
+    for _ in range(40):
+        actions = envs.action_space.sample()
+        next_obs, rewards, terminated, truncated, infos = envs.step(actions)
+        final = np.stack(infos.get("final_obs", next_obs))
+        replay.add(obs, final, actions, rewards, terminated, infos)
+        obs = envs.reset()[0] if mode == "Disabled" and truncated.any() else next_obs
+    lengths = replay.buffer.get(np.arange(40 * n_envs)).mask.sum(1)
+    assert lengths.reshape(40, n_envs).T.tolist() == [[2, 1] * 20] * n_envs
+    assert not replay.sample(64).dones.any() and not replay.dones.any()
+
+
+@pytest.mark.parametrize("limits", [False, True])
+def test_a_model_ends_short_episodes_however_it_handles_time_limits(limits):
+    options = {"n_steps": 3, "handle_timeout_termination": limits}
+    model = model_of(DQN, gym.wrappers.TimeLimit(Counting(), 2), options).learn(40)
+    assert model.replay_buffer.buffer.get(np.arange(40)).mask.sum(1).tolist() == [2, 1] * 20
 
 
 def drawn(model):

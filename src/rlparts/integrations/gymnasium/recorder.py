@@ -76,10 +76,13 @@ class Recorder:
         return invalid(call, "a call in an open episode", self._fault, "Call `reset` first.")
 
     def close(self, **options: Any) -> None:
-        """Close the env, and flush a writer, since nobody else can reach a worker's copy of it."""
+        """Close the env. End a writer's episodes and flush it, as a worker's is out of reach."""
         super().close(**options)  # type: ignore[misc]
         if isinstance(self._buffer, Writer) and self._process == os.getpid():
             with contextlib.suppress(RuntimeError):  # The buffer was closed first.
+                for (_, stream), owner in list(_OWNERS.items()):
+                    if owner is self:
+                        self._buffer.end_episode(stream)
                 self._buffer.flush()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

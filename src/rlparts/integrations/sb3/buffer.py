@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rlparts import Batch, EpisodeBuffer, Frames, Uniform
 from rlparts.integrations.sb3 import caller, settings
 from rlparts.integrations.sb3.arrays import StockArrays
-from rlparts.integrations.sb3.inputs import StepReader
+from rlparts.integrations.sb3.inputs import StepReader, cut_short
 from rlparts.integrations.sb3.view import NStepParts
 from rlparts.randomness import restored, to_generator
 from rlparts.replay.pickling import RELOCATORS
@@ -138,6 +138,9 @@ class SB3ReplayBuffer(StockArrays):
             self.buffer.append_batch(step)
         else:
             self.buffer.append(step)
+        if type(infos) is dict:
+            for stream in cut_short(step, infos, self.n_envs):
+                self.buffer.end_episode(stream)
         self.pos += 1
         if self.pos == self.buffer_size:
             self.pos, self.full = 0, True

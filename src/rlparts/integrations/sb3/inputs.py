@@ -136,6 +136,18 @@ class StepReader:
             self._unreset = np.flatnonzero(ends), [part.copy() for part in _arrays_in(next_obs)]
 
 
+def cut_short(step: Step, infos: dict[str, Any], n_envs: int) -> list[int]:
+    """The envs whose episode is over by a Gymnasium vector env's `infos`, but is not terminated.
+
+    CleanRL's scripts pass no truncations, so this is all that shows a time limit.
+    """
+    ends = infos.get("_final_info", infos.get("_episode"))
+    if getattr(ends, "shape", None) != (n_envs,):
+        return []
+    envs: list[int] = np.greater(ends, step.terminated).nonzero()[0].tolist()
+    return envs
+
+
 def _shapes_in(obs: dict[str, Any]) -> dict[str, Any]:
     return {key: part.shape for key, part in obs.items()}
 
