@@ -31,6 +31,7 @@ from tests.integrations.test_gymnasium import (  # noqa: E402
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+every_context = pytest.mark.parametrize("context", multiprocessing.get_all_start_methods())
 
 
 # Extras
@@ -145,7 +146,7 @@ def test_a_plain_buffer_is_refused_in_the_workers_of_a_vector_env(context):
         envs.reset()
 
 
-@pytest.mark.parametrize("context", multiprocessing.get_all_start_methods())
+@every_context
 def test_each_worker_of_a_vector_env_records_through_its_own_copy_of_a_writer(context):
     buffer = EpisodeBuffer(100)
     with Inbox(buffer) as inbox:
@@ -198,32 +199,57 @@ def test_an_env_that_was_recorded_before_the_fork_is_refused_too():
         envs.reset()
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_worker_that_overwrites_its_final_observation_is_refused(nested):
-    buffer = EpisodeBuffer(10)
-    with (
-        contextlib.closing(
-            AsyncVectorEnv([partial(Reusing, nested)], autoreset_mode=Mode.SAME_STEP)
-        ) as envs,
-        pytest.raises(ValidationError, match="`reset` overwrites"),
-    ):
-        play_vector(record(envs, buffer), 3, Mode.SAME_STEP)
-    assert len(buffer) == 2
+@every_context
+@pytest.mark.parametrize(("nested", "shared_memory"), [(False, True), (True, False)])
+def test_a_worker_that_reuses_its_array_gives_true_final_obs(nested, shared_memory, context):
+    def bare():
+        return Reusing(nested)
+
+    def wrapped():
+        return gym.wrappers.TimeLimit(bare(), 3)
+
+    buffer, options = EpisodeBuffer(20), {"shared_memory": shared_memory, "context": context}
+    envs = AsyncVectorEnv([bare, wrapped], autoreset_mode=Mode.SAME_STEP, **options)
+    with contextlib.closing(envs):
+        play_vector(record(envs, buffer), 6, Mode.SAME_STEP)
+    shown = [step.next_obs["x"] if nested else step.next_obs for step in buffer]
+    assert [array[0] for array in shown] == np.repeat([1, 2, 3, 101, 102, 103], 2).tolist()
 
 
-def test_a_worker_whose_episodes_truly_end_where_they_begin_is_tried_once():
-    built = []
-
+@every_context
+def test_episodes_that_end_where_they_begin_need_no_spare_env(context, tmp_path):
     class Blank(Still):
         observation_space = gym.spaces.Box(0, 1, (2,))
+
+        def __init__(self):
+            super().__init__(2)
+            with open(tmp_path / "built", "a") as log:
+                log.write("x")
 
         def observe(self):
             return np.zeros(2, np.float32)
 
-    buffer, make = EpisodeBuffer(10), lambda: built.append(1) or Blank(2)
-    with contextlib.closing(AsyncVectorEnv([make], autoreset_mode=Mode.SAME_STEP)) as envs:
+    buffer = EpisodeBuffer(10)
+    envs = AsyncVectorEnv([Blank], autoreset_mode=Mode.SAME_STEP, context=context)
+    with contextlib.closing(envs):
+        built = (tmp_path / "built").read_text()
         play_vector(record(envs, buffer), 6, Mode.SAME_STEP)
-    assert window_lengths(buffer) == [2, 1] * 3 and len(built) == 2  # Gymnasium builds one too.
+    assert window_lengths(buffer) == [2, 1] * 3 and (tmp_path / "built").read_text() == built
+
+
+def worker_with_other_names(index, make, pipe, *rest):
+    game = make()
+    for command, data in iter(pipe.recv, ("close", None)):
+        if command == "_setattr":
+            setattr(game, *data)
+        pipe.send((getattr(game, data[0])() if command == "_call" else (True, True), True))
+    pipe.send((None, True))
+
+
+def test_a_worker_whose_env_cannot_be_found_is_refused():
+    envs = AsyncVectorEnv([Counter], worker=worker_with_other_names, autoreset_mode=Mode.SAME_STEP)
+    with contextlib.closing(envs), pytest.raises(ValidationError, match="another `worker`"):
+        record(envs, EpisodeBuffer(10))
 
 
 # Wrappers that change flags

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import pickle
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +14,6 @@ from gymnasium.vector import AutoresetMode
 
 from rlparts.integrations.gymnasium.copies import copy_value
 from rlparts.integrations.gymnasium.recorder import wrappers_of
-from rlparts.nest import leaves
 from rlparts.validation import Array, as_mask, check_choice, invalid
 
 
@@ -98,30 +97,26 @@ class FinalObsCopier(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         """Step the env, and copy the observation if it is the episode's last."""
-        result = self.env.step(action)
-        return (copy_value(result[0]), *result[1:]) if result[2] or result[3] else result
+        return _step_and_copy(self.env.step, action)
 
 
-def may_be_overwritten(final_obs: Any, reset_obs: Any) -> bool:
-    """Whether some mutable part of a final observation is just what the reset after it showed."""
-    first = leaves(reset_obs)
-    return any(
-        (path or np.ndim(part)) and np.array_equal(part, first.get(path, ()))
-        for path, part in leaves(final_obs).items()
-    )
+def _step_and_copy(step: Callable[[Any], Any], action: Any) -> Any:
+    result = step(action)
+    return (copy_value(result[0]), *result[1:]) if result[2] or result[3] else result
 
 
-def refuse_if_reset_overwrites(make_env: Callable[[], gym.Env[Any, Any]]) -> None:
-    """Try on a spare env whether `reset` writes into the observation that `step` gave."""
-    with contextlib.closing(make_env()) as env:
-        env.reset(seed=0)
-        last = env.step(copy.deepcopy(env.action_space).sample())[0]
-        before = pickle.dumps(last)
-        first = leaves(env.reset()[0])
-        if pickle.dumps(last) != before or any(
-            isinstance(part, np.ndarray) and np.may_share_memory(part, first.get(path, ()))
-            for path, part in leaves(last).items()
-        ):
-            got = "one whose `reset` overwrites it, before an AsyncVectorEnv sends it"
-            remedy = "Make the env return a copy, or use NEXT_STEP."
-            raise invalid("env", "one that keeps its final observation", got, remedy)
+def copy_final_obs_in_workers(envs: gym.vector.AsyncVectorEnv) -> None:
+    """Make each worker copy its final observations. It resets its env before it sends them."""
+    envs.set_attr("_copy_final_obs_", _copy_final_obs_in_this_worker)
+    if not all(envs.call("_copy_final_obs_")):
+        expected = "workers that call their env `env`, as Gymnasium's do, in SAME_STEP mode"
+        raise invalid("env", expected, "another `worker`", "Rename it, or use NEXT_STEP.")
+
+
+def _copy_final_obs_in_this_worker() -> bool:
+    # A worker calls an attribute of its env, but has no command that passes it the env itself.
+    env: Any = sys._getframe(1).f_locals.get("env")
+    if env is None:
+        return False
+    env.step = functools.partial(_step_and_copy, env.step)
+    return True

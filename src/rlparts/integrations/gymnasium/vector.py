@@ -75,8 +75,8 @@ class VectorRecorder(BatchRecorder):
         is_sync = isinstance(self._base, gym.vector.SyncVectorEnv)
         self._looks_inside = self._flags_may_differ or (same_step and is_sync)
         self._copiers: tuple[list[Any], list[autoreset.FinalObsCopier]] = [], []
-        in_workers = same_step and isinstance(self._base, gym.vector.AsyncVectorEnv)
-        self._may_overwrite = set(range(env.num_envs) if in_workers else ())
+        if same_step and isinstance(self._base, gym.vector.AsyncVectorEnv):
+            autoreset.copy_final_obs_in_workers(self._base)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -173,8 +173,6 @@ class VectorRecorder(BatchRecorder):
         """Give a copy of `obs` in which the ended envs show their last observation."""
         next_obs = copy_value(obs)
         for row in ended_ids:
-            if row in self._may_overwrite:
-                self._check_final_obs(row, final_obs[row], obs)
             if type(next_obs) is np.ndarray:
                 next_obs[row] = final_obs[row]
             else:
@@ -182,12 +180,6 @@ class VectorRecorder(BatchRecorder):
                     lambda _, f, value, at=row: f.__setitem__(at, value), next_obs, final_obs[row]
                 )
         return next_obs
-
-    def _check_final_obs(self, row: int, final_obs: Any, obs: Any) -> None:
-        """An episode may truly end where the next begins, so only a trial can tell."""
-        if autoreset.may_be_overwritten(final_obs, map_leaves(lambda _, field: field[row], obs)):
-            autoreset.refuse_if_reset_overwrites(self._base.env_fns[row])
-            self._may_overwrite.remove(row)
 
     def _true_resets(
         self, watch: autoreset.ResetWatch, flagged: Array
