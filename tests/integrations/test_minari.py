@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,12 +28,19 @@ from tests.integrations.test_gymnasium import (  # noqa: E402
 )
 
 ID = "test/steps-v0"
+SAVED = Path(__file__).parent.parent / "saved"
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     return tmp_path
+
+
+@pytest.fixture(params=["hdf5", "arrow", "parquet"])
+def data_format(request):
+    pytest.importorskip("h5py" if request.param == "hdf5" else "pyarrow")
+    return request.param
 
 
 class Pictures(Counter):
@@ -157,6 +165,102 @@ def test_what_cannot_be_exported_is_named_and_leaves_nothing(folder):
         with pytest.raises(ValidationError, match=f"^{cause}"):
             export(buffer, dataset_id, env)
         assert not os.listdir(folder)
+
+
+def nested_extras(k):
+    return {
+        "value": np.float32(k / 3),
+        "one": np.int16([k]),
+        "pair": (k == 1, "é" * k),
+        "policy": {"visits": np.full((2, 2), k)},
+    }
+
+
+@pytest.mark.parametrize("extras", [nested_extras, float], ids=["nested", "scalar"])
+def test_each_format_loads_back_whole_also_when_combined(extras, data_format):
+    source = EpisodeBuffer(3)
+    source.extend([Step(k, 0, 1.0, k + 1, k == 1, False, extras(k)) for k in range(3)])
+    parts = [export(source, f"{name}-v0", Counter(), data_format=data_format) for name in "ab"]
+    for dataset, copies in (parts[0], 1), (minari.combine_datasets(parts, "both-v0"), 2):
+        load(dataset.id, loaded := EpisodeBuffer(6))
+        assert bits(list(loaded)) == bits(list(source)) * copies
+        assert [len(episode.ids) for episode in loaded.episodes()] == [2, 1] * copies
+
+
+def test_short_episodes_with_no_flag_can_be_read_after_a_load():
+    source, loaded = EpisodeBuffer(20), EpisodeBuffer(20, view=NStep(3, gamma=1))
+    for _ in range(10):
+        source.extend([Step(0, 0, 1.0, 1, False), Step(1, 0, 1.0, 2, False)])
+        source.end_episode()
+    load(export(source, ID, Counter()), loaded)
+    assert loaded.get(np.arange(20)).reward.tolist() == [2, 1] * 10
+
+
+@pytest.mark.filterwarnings("ignore:.*is (set to )?None")
+def test_an_info_named_extras_is_no_extra_in_a_data_set_of_others():
+    flags = {"terminations": [True], "truncations": [False], "infos": {"extras": [5, 6]}}
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=[0, 1], actions=[0], rewards=[1], **flags
+    )
+    load(minari.create_dataset_from_buffers(ID, [episode], Counter()), loaded := EpisodeBuffer(1))
+    assert loaded[0].extras is None
+
+
+def test_a_data_set_that_version_2_exported():
+    load(minari.MinariDataset(SAVED / "v2-minari"), loaded := EpisodeBuffer(3))
+    expected = [Step(k, 0, 1.0, k + 1, k == 1, False, {"value": k / 4}) for k in range(3)]
+    assert list(loaded) == expected
+
+
+def one_step(space, obs, extras=None):
+    """A buffer with one step from `obs` to `obs`, and an env with that space."""
+    buffer, env = EpisodeBuffer(1), Counter()
+    buffer.append(Step(obs, 0, 1.0, obs, True, False, extras))
+    env.observation_space = space
+    return buffer, env
+
+
+def test_a_key_with_a_slash_needs_another_format_than_hdf5(folder):
+    pytest.importorskip("pyarrow")
+    space = gym.spaces.Dict({"time": Counter.action_space, "walker/pos": Counter.action_space})
+    source, env = one_step(space, {"time": 0, "walker/pos": 1}, {"walker/speed": 2})
+    with pytest.raises(ValidationError, match=r"^obs\.walker/pos: .*data_format"):
+        export(source, ID, env)
+    assert not os.listdir(folder)
+    load(export(source, ID, env, data_format="arrow"), loaded := EpisodeBuffer(1))
+    assert list(loaded) == list(source)
+
+
+@pytest.mark.parametrize(
+    ("obs", "extras", "data_format", "cause"),
+    [
+        (np.float32([1]), {"walker/pos": 1}, "hdf5", "extras.walker/pos"),
+        (np.float32([1]), {"a": {".": 1}}, "hdf5", r"extras\.a\.\."),
+        (np.float32([1]), {"a": 1, "b": None}, "hdf5", "extras.b"),
+        (np.float32([1]), {"_index_0": 1}, "hdf5", "extras: .*reserved"),
+        (np.float32([1]), {"a": 1j}, "parquet", "extras.a"),
+        (np.float64([0.1]), None, "arrow", "obs: .*dtype"),
+        (np.float32([1]), None, "csv", "data_format"),
+    ],
+)
+def test_a_field_that_would_not_load_back_is_named(obs, extras, data_format, cause, folder):
+    pytest.importorskip("pyarrow")
+    source, env = one_step(gym.spaces.Box(0, 1, (1,)), obs, extras)
+    with pytest.raises(ValidationError, match=f"^{cause}"):
+        export(source, ID, env, data_format=data_format)
+    assert not os.listdir(folder)
+
+
+def test_a_space_like_minigrids_mission_is_named_and_can_be_exported_as_text(data_format, folder):
+    space = gym.spaces.Dict(mission=gym.spaces.Space(dtype=str))
+    source, env = one_step(space, {"mission": "get to the goal"})
+    with pytest.raises(ValidationError, match=r"^obs\.mission: .*`observation_space`.*Text"):
+        export(source, ID, env, data_format=data_format)
+    assert not os.listdir(folder)
+    text = gym.spaces.Dict(mission=gym.spaces.Text(99))
+    dataset = export(source, ID, env, data_format=data_format, observation_space=text)
+    load(dataset, loaded := EpisodeBuffer(1))
+    assert list(loaded) == list(source)
 
 
 def test_a_taken_id_and_a_small_buffer_are_refused():

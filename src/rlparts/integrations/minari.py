@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import itertools
 import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rlparts import EpisodeBuffer, Step
+from rlparts import EpisodeBuffer, Step, View
 from rlparts.nest import batch_kind, join, keys_of, map_leaves, values_of
 from rlparts.validation import (
     Array,
     as_array,
     as_mask,
+    check_choice,
     check_flag,
     check_instance,
     check_shape,
@@ -29,10 +31,16 @@ tqdm: Any = import_extra("tqdm", "minari")
 # ruff: noqa: E402
 import gymnasium as gym
 
+Space = gym.Space[Any]
+
 _LARGE = 100_000  # Steps. A smaller data set gets its progress bar only if it turns out slow.
-_OURS = "exported_by_rlparts"  # In a data set's metadata.
-_UNFLAGGED = "ended_without_a_flag"  # In an episode's metadata.
+_FORMATS = "hdf5", "arrow", "parquet"
+# In the infos of each exported episode, since `combine_datasets` copies those and no metadata.
+_UNFLAGGED = "rlparts_ended_without_a_flag"
 _TUPLE_KEY = "_index_"  # How Minari names the parts of a tuple.
+# Arrow and Parquet can read back, and combine, only infos that are numbers with a second axis.
+_NUMBERS_KEY, _TEXT_KEY = "_numbers_", "_utf8_"
+_PADDING = b"\xff"  # No UTF-8 holds it.
 
 
 def load(
@@ -63,18 +71,25 @@ def load(
         raise invalid(
             "capacity", f"room for the data set's {total} steps", str(buffer.capacity), remedy
         )
-    ours, unflagged = dataset.storage.metadata.get(_OURS), set()
-    if ours:
-        notes = dataset.storage.get_episode_metadata(dataset.episode_indices)
-        unflagged = {int(note["id"]) for note in notes if note.get(_UNFLAGGED)}
+    old_notes = _notes_of_version_0_2(dataset)
     with _progress_bar(f"Loading {dataset.id}", total, progress) as bar:
         for episode in dataset.iterate_episodes():
-            extras = episode.infos or None
+            found = dict(episode.infos or {})
+            note = found.pop(_UNFLAGGED, old_notes.get(episode.id))
+            extras = found or None
             if not infos:
-                extras = extras.get("extras") if ours and extras else None
-            _append(buffer, episode, _from_infos(extras, len(episode)), episode.id in unflagged)
+                extras = None if note is None else found.get("extras")
+            _append(buffer, episode, _from_infos(extras, len(episode)), bool(np.any(note)))
             bar.update(len(episode))
     return total
+
+
+def _notes_of_version_0_2(dataset: Any) -> dict[int, bool]:
+    """Whether each episode ended without a flag, if the data set says so in its metadata."""
+    if not dataset.storage.metadata.get("exported_by_rlparts"):
+        return {}
+    notes = dataset.storage.get_episode_metadata(dataset.episode_indices)
+    return {int(note["id"]): "ended_without_a_flag" in note for note in notes}
 
 
 def _append(buffer: EpisodeBuffer, episode: Any, extras: Any, unflagged: bool) -> None:
@@ -110,6 +125,10 @@ def _from_infos(infos: Any, length: int, path: str = "infos") -> Any:
         return None
     if isinstance(infos, Mapping):
         parts = {key: _from_infos(part, length, join(path, key)) for key, part in infos.items()}
+        if parts.keys() == {_NUMBERS_KEY}:
+            return parts[_NUMBERS_KEY][:, 0]
+        if parts.keys() == {_TEXT_KEY}:
+            return [row.tobytes().rstrip(_PADDING).decode() for row in parts[_TEXT_KEY]]
         positions = [f"{_TUPLE_KEY}{index}" for index in range(len(parts))]
         return tuple(map(parts.get, positions)) if parts and {*positions} == {*parts} else parts
     if np.shape(infos)[:1] not in ((length,), (length + 1,)):
@@ -145,7 +164,7 @@ def export(
 
     Raises:
         ValidationError: The id is malformed or taken, the buffer is empty, or its steps do not fit
-            the env's spaces or Minari's format. No data set is left behind.
+            the env's spaces, or a field would not load back. No data set is left behind.
     """
     if not len(check_instance("buffer", buffer, EpisodeBuffer)):
         raise invalid("buffer", "at least one step", "an empty one")
@@ -161,15 +180,13 @@ def export(
     options = _about(env) | metadata
     options.setdefault("jpeg_encoding", False)  # It would change the pixels.
     spaces = options["observation_space"], options["action_space"]
-    unflagged: list[int] = []
+    data_format = check_choice("data_format", options.get("data_format") or "hdf5", _FORMATS)
+    step = EpisodeBuffer.get(buffer, buffer.stored_ids()[-1:], view=View())
+    _try_each_field(_to_minari(step, *spaces, data_format), *spaces, data_format)
 
     def episodes(bar: Any) -> Iterator[Any]:
-        for number, episode in enumerate(buffer.episodes()):
-            steps = episode.data
-            if not (steps.terminated[-1] or steps.truncated[-1]):
-                steps.truncated[-1] = True
-                unflagged.append(number)
-            yield _to_minari(steps, *spaces)
+        for episode in buffer.episodes():
+            yield _to_minari(episode.data, *spaces, data_format)
             bar.update(len(episode.ids))
 
     try:
@@ -177,8 +194,6 @@ def export(
         with bar, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")
             dataset = minari.create_dataset_from_buffers(dataset_id, episodes(bar), **options)
-        dataset.storage.update_episode_metadata([{_UNFLAGGED: True}] * len(unflagged), unflagged)
-        dataset.storage.update_metadata({_OURS: True})
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -197,17 +212,77 @@ def _about(env: Any) -> dict[str, Any]:
     return {"env": env, "observation_space": spaces[0], "action_space": spaces[1]}
 
 
-def _to_minari(steps: Step, obs_space: gym.Space[Any], action_space: gym.Space[Any]) -> Any:
+def _to_minari(steps: Step, obs_space: Space, action_space: Space, data_format: str) -> Any:
     observations = map_leaves(_chain, steps.obs, steps.next_obs)
-    extras = _to_infos(steps.extras, "extras")
+    unflagged = not (steps.terminated[-1] or steps.truncated[-1])
+    truncations = steps.truncated.copy()
+    if unflagged:
+        truncations[-1] = True
+    infos = {_UNFLAGGED: np.full((len(truncations) + 1, 1), unflagged)}
+    if steps.extras is not None:
+        infos["extras"] = _to_infos(steps.extras, "extras", data_format)
     return minari.data_collector.EpisodeBuffer(
         observations=_in_space("obs", obs_space, observations),
         actions=_in_space("action", action_space, steps.action),
         rewards=steps.reward,
         terminations=steps.terminated,
-        truncations=steps.truncated,
-        infos=None if extras is None else {"extras": extras},
+        truncations=truncations,
+        infos=infos,
     )
+
+
+def _try_each_field(step: Any, obs_space: Space, action_space: Space, data_format: str) -> None:
+    """Write each field of one step alone, and read it back. Minari writes what it cannot read."""
+    fields = [
+        *_each_field("obs", obs_space, step.observations),
+        *_each_field("action", action_space, step.actions),
+        *_each_field("", None, step.infos),
+    ]
+    for path, space, values in fields:
+        try:
+            _write_and_compare(space, values, data_format)
+        except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
+            expected = f"a field that Minari can write as {data_format!r} and read back"
+            remedy = "Change its key, dtype or value, or pass another `data_format`."
+            raise invalid(
+                path, expected, f"one that gives {type(error).__name__}", remedy
+            ) from error
+
+
+def _each_field(path: str, space: Any, values: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each field's path, with a space and a nest that hold that field alone."""
+    if isinstance(values, tuple) and values:
+        for index, part in enumerate(values):
+            yield from _each_field(join(path, index), space[index], part)
+    elif isinstance(values, dict) and values:
+        for key, part in values.items():
+            part_space = None if space is None else space[key]
+            for name, alone, nest in _each_field(join(path, key), part_space, part):
+                yield name, None if alone is None else gym.spaces.Dict({key: alone}), {key: nest}
+    else:
+        yield path, space, values
+
+
+def _write_and_compare(space: Space | None, values: Any, data_format: str) -> None:
+    """Store `values` as the observations of one step, or with no space as its infos."""
+    blank, name = gym.spaces.Discrete(1), "infos" if space is None else "observations"
+    episode = minari.data_collector.EpisodeBuffer(
+        actions=[0],
+        rewards=[0],
+        terminations=[True],
+        truncations=[False],
+        **{"observations": [0, 0], name: values},
+    )
+    kind = minari.dataset.minari_storage.MinariStorage
+    with tempfile.TemporaryDirectory() as folder:
+        spaces = blank if space is None else space, blank
+        storage = kind.new(folder, *spaces, data_format=data_format, jpeg_encoding=False)
+        storage.update_episodes([episode])
+        (found,) = kind.read(folder).get_episodes([0])
+    if space is None:
+        np.testing.assert_equal(_from_infos(found[name], 1), _from_infos(values, 1))
+    else:
+        np.testing.assert_equal(found[name], values)
 
 
 def _chain(path: str, obs: Array, next_obs: Array) -> Array:
@@ -233,28 +308,40 @@ def _in_space(path: str, space: Any, values: Any) -> Any:
     if isinstance(space, gym.spaces.Text):
         return [check_instance(path, text, str) for text in values]
     if space.shape is None:
-        raise invalid(path, "a space that Minari can store", str(space))
+        remedy = (
+            "If it holds text, pass an `observation_space` or `action_space` with `Text` there."
+        )
+        raise invalid(path, "a space that Minari can store", type(space).__name__, remedy)
     array = as_array(path, values)
     return check_shape(path, array, (len(array), *space.shape), f"The env's space is {space}.")
 
 
-def _to_infos(extras: Any, path: str) -> Any:
-    """Give dicts and tuples of T + 1 entries. The first stands for the reset, and is a copy."""
+def _to_infos(extras: Any, path: str, data_format: str) -> Any:
+    """Give dicts of T + 1 entries. The first stands for the reset, and is a copy."""
     if extras is None:
-        return None
+        raise invalid(path, "numbers or text, which are all that Minari stores", "None")
     if batch_kind("", extras):
         keys = keys_of(extras)
         pairs = zip(keys, values_of(extras, keys), strict=True)
-        parts = {key: _to_infos(part, join(path, key)) for key, part in pairs}
+        parts = {key: _to_infos(part, join(path, key), data_format) for key, part in pairs}
         if type(extras) in (list, tuple):
-            return tuple(parts.values())
-        if odd := [key for key in keys if not isinstance(key, str) or "/" in key]:
-            raise invalid(path, "keys that are text with no slash", describe(odd[0]))
+            return {f"{_TUPLE_KEY}{index}": part for index, part in parts.items()}
+        for key in keys:
+            if not isinstance(key, str) or key.startswith((_TUPLE_KEY, _NUMBERS_KEY, _TEXT_KEY)):
+                raise invalid(path, "keys that are text, and not reserved", describe(key))
         return parts
     rows = np.concatenate([extras[:1], extras])
     if rows.dtype.hasobject and all(isinstance(row, str) for row in rows):
-        return rows.tolist()
-    return as_array(path, rows, "Minari stores only numbers and text.")
+        return rows.tolist() if data_format == "hdf5" else {_TEXT_KEY: _to_utf8(rows)}
+    rows = as_array(path, rows, "Minari stores only numbers and text.")
+    return rows if data_format == "hdf5" or rows.ndim > 1 else {_NUMBERS_KEY: rows[:, None]}
+
+
+def _to_utf8(texts: Array) -> Array:
+    """Give one row of bytes for each text. Each is padded, as Arrow refuses rows of no width."""
+    rows = [text.encode() for text in texts]
+    width = max(map(len, rows)) + 1
+    return np.array([np.frombuffer(row.ljust(width, _PADDING), np.uint8) for row in rows])
 
 
 def _progress_bar(title: str, total: int, progress: bool | None) -> Any:
