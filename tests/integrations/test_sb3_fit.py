@@ -511,6 +511,30 @@ def test_a_buffer_that_version_1_saved_goes_on():
     assert pickle.loads(b"crlparts.integrations.sb3\nPrioritizedDQN\n.") is PrioritizedDQN
 
 
+@pytest.mark.parametrize(
+    ("name", "next_ids", "rewards"),
+    [
+        ("replay", [4, 3, 9, 3, 2, 3, 2, 2], [[1], [1]]),
+        ("prioritized", [6, 4, 9, 3, 7, 3, 8, 9], [[1.5], [1.75]]),
+    ],
+)
+def test_a_buffer_that_version_2_saved_goes_on(name, next_ids, rewards):
+    """Its steps are those of version 1's. `next_ids` are what the saved model drew next."""
+    if name == "prioritized":
+        options = {"sampler": Prioritized(1, epsilon=0)}
+        model = model_of(PrioritizedDQN, options=options, n_steps=3, gamma=0.5)
+    else:
+        model = model_of(DQN)
+    model.load_replay_buffer(SAVED / f"v2-sb3-{name}.pkl")
+    replay = model.replay_buffer
+    assert replay.observations[:, 0, 0].tolist() == [8, 9, 2, 3, 4, 5, 6, 7]
+    assert replay.actions.ravel().tolist() == [0, 1] * 4 and (replay.pos, replay.full) == (2, True)
+    assert replay.sample_batch(8).ids.tolist() == next_ids
+    replay.add(np.full(4, 10), np.full(4, 11), 0, 1, False, [{}])
+    assert replay._get_samples(np.array([3, 0])).rewards.tolist() == rewards
+    assert model.learn(30)._n_updates
+
+
 # SBX
 
 
