@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from rlparts import Batch, EpisodeBuffer, Frames, Uniform
 from rlparts.integrations.sb3 import caller, settings
 from rlparts.integrations.sb3.arrays import StockArrays
-from rlparts.integrations.sb3.inputs import StepReader, cut_short
+from rlparts.integrations.sb3.inputs import StepReader
 from rlparts.integrations.sb3.view import NStepParts
 from rlparts.randomness import restored, to_generator
 from rlparts.replay.pickling import RELOCATORS
@@ -138,8 +138,10 @@ class SB3ReplayBuffer(StockArrays):
             self.buffer.append_batch(step)
         else:
             self.buffer.append(step)
-        if type(infos) is dict:
-            for stream in cut_short(step, infos, self.n_envs):
+        # CleanRL's scripts pass no truncations, so only these masks show a time limit.
+        if type(infos) is dict and ("_final_info" in infos or "_episode" in infos):
+            ends = infos["_final_info"] if "_final_info" in infos else infos["_episode"]
+            for stream in self._reader_.cut_short(ends, step.terminated):
                 self.buffer.end_episode(stream)
         self.pos += 1
         if self.pos == self.buffer_size:

@@ -130,22 +130,22 @@ class StepReader:
                     remedy = 'Make the envs with autoreset_mode="SameStep", or use `record`.'
                     raise invalid("add", "a transition", got, remedy)
             self._unreset = None
+        if "final_obs" in infos or "final_info" in infos:
+            return
         # CleanRL passes no truncations, but its RecordEpisodeStatistics marks every end.
         ends = infos.get("_episode", done)
-        if np.count_nonzero(ends) and "final_obs" not in infos and "final_info" not in infos:
+        if np.count_nonzero(ends):
             self._unreset = np.flatnonzero(ends), [part.copy() for part in _arrays_in(next_obs)]
 
-
-def cut_short(step: Step, infos: dict[str, Any], n_envs: int) -> list[int]:
-    """The envs whose episode is over by a Gymnasium vector env's `infos`, but is not terminated.
-
-    CleanRL's scripts pass no truncations, so this is all that shows a time limit.
-    """
-    ends = infos.get("_final_info", infos.get("_episode"))
-    if getattr(ends, "shape", None) != (n_envs,):
-        return []
-    envs: list[int] = np.greater(ends, step.terminated).nonzero()[0].tolist()
-    return envs
+    def cut_short(self, ends: Any, terminated: Any) -> list[int]:
+        """The envs that are not terminated, although a mask in `infos` says that they ended."""
+        if type(ends) is not np.ndarray or ends.shape != (self._n_envs,):
+            return []
+        flags = terminated.tolist() if self._n_envs > 1 else [terminated]
+        if ends.tolist() == flags:  # The usual case, and several times quicker.
+            return []
+        envs: list[int] = np.flatnonzero(np.greater(ends, flags)).tolist()
+        return envs
 
 
 def _shapes_in(obs: dict[str, Any]) -> dict[str, Any]:
