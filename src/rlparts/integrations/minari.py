@@ -163,7 +163,7 @@ def export(
         The `MinariDataset`.
 
     Raises:
-        ValidationError: The id is malformed or taken, the buffer is empty, or its steps do not fit
+        ValidationError: The id is malformed or taken, the buffer is empty, its steps do not fit
             the env's spaces, or a field would not load back. No data set is left behind.
     """
     if not len(check_instance("buffer", buffer, EpisodeBuffer)):
@@ -244,9 +244,8 @@ def _try_each_field(step: Any, obs_space: Space, action_space: Space, data_forma
         except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
             expected = f"a field that Minari can write as {data_format!r} and read back"
             remedy = "Change its key, dtype or value, or pass another `data_format`."
-            raise invalid(
-                path, expected, f"one that gives {type(error).__name__}", remedy
-            ) from error
+            got = f"one that gives {type(error).__name__}"
+            raise invalid(path, expected, got, remedy) from error
 
 
 def _each_field(path: str, space: Any, values: Any) -> Iterator[tuple[str, Any, Any]]:

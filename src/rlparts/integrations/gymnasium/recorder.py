@@ -76,7 +76,7 @@ class Recorder:
         return invalid(call, "a call in an open episode", self._fault, "Call `reset` first.")
 
     def close(self, **options: Any) -> None:
-        """Close the env. End a writer's episodes and flush it, as a worker's is out of reach."""
+        """Close the env. End a writer's episodes and flush it, as only its own process can."""
         super().close(**options)  # type: ignore[misc]
         if isinstance(self._buffer, Writer) and self._process == os.getpid():
             with contextlib.suppress(RuntimeError):  # The buffer was closed first.
