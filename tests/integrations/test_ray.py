@@ -116,7 +116,7 @@ def pid_of(actor):
 
 
 def crash(replay, shard):
-    actor = replay._cluster.actors[shard]
+    actor = replay._cluster_.actors[shard]
     os.kill(pid := pid_of(actor), signal.SIGKILL)
     while replay.checkpoint_dir and pid_of(actor) == pid:
         time.sleep(0.01)
@@ -307,13 +307,13 @@ def test_weights_follow_the_true_probabilities_when_a_write_races_the_draw(make,
     replay = make(prioritized())
     write(replay, 0, [0])
     write(replay, 1, [1])
-    share_out = ShardedReplay._share_out
+    share_out = ShardedReplay._share_out_
 
     def write_then_share_out(self, *arguments):
         write(self, 1, [2])
         return share_out(self, *arguments)
 
-    monkeypatch.setattr(ShardedReplay, "_share_out", write_then_share_out)
+    monkeypatch.setattr(ShardedReplay, "_share_out_", write_then_share_out)
     assert by_value(replay)[1] == {0: 2, 1: 1, 2: 1}  # Shard 1 has half, now split between two.
 
 
@@ -522,7 +522,7 @@ def test_writers_whose_rows_are_gone_leave_nothing_in_the_shard(make):
     def sizes(host):
         return len(host._shard.journal.writes), next(host._shard._receiver._pool._unused)
 
-    assert max(ray.get(inside(replay._cluster.actors[0], sizes))) <= 7
+    assert max(ray.get(inside(replay._cluster_.actors[0], sizes))) <= 7
     assert returns(replay) == dict.fromkeys(range(26, 30), 1)
 
     slow = replay.writer()  # The shard forgets it between its writes, and it never flushes.
@@ -573,7 +573,7 @@ def test_tensors_travel_as_arrays(make):
     assert priorities == {1: 1, 2: 2}
     assert replay.update(torch.tensor([ids[2]]), {"x": values[1:] * 2}) == 1
     assert by_value(replay)[1] == {1: 1, 4: 2}
-    assert not ray.get(inside(replay._cluster.actors[0], lambda _: "torch" in sys.modules))
+    assert not ray.get(inside(replay._cluster_.actors[0], lambda _: "torch" in sys.modules))
 
 
 # Episodes
@@ -663,7 +663,7 @@ def test_pending_writes_are_bounded_and_prefetched_batches_need_no_shard(make, t
     write(replay, 0, [0])
     replay.sample_batch(1)
     writer = replay.writer(0)
-    hold(replay._cluster.actors[0], tmp_path / "gate")
+    hold(replay._cluster_.actors[0], tmp_path / "gate")
     assert next(draw(replay, 3, 1)).tolist() == [[0]] * 3
     writer.timeout = 0.2
     for x in 1, 2, 3:
@@ -790,7 +790,7 @@ def test_writes_keep_their_order_through_a_crash_and_a_deadly_one_is_given_up(ma
 
 def test_writes_that_come_before_their_turn_are_sent_again(make, tmp_path, monkeypatch):
     replay = make(shards=1)
-    (actor,), writer = replay._cluster.actors, replay.writer()
+    (actor,), writer = replay._cluster_.actors, replay.writer()
     hold(actor, tmp_path / "gate")
     with monkeypatch.context() as patch:  # The first write is held up, and the others overtake it.
         patch.setattr(Cluster, "call", lambda *a, **k: inside(actor, lambda _: False))
@@ -865,14 +865,14 @@ def test_the_learner_carries_on_and_open_episodes_end_at_a_crash(make, tmp_path,
     writer.append_batch(walk(20, 40), [0] * 20)
     writer.flush()
 
-    share_out = ShardedReplay._share_out
+    share_out = ShardedReplay._share_out_
 
     def crash_then_share_out(self, *arguments):
         monkeypatch.undo()
         crash(self, 0)
         return share_out(self, *arguments)
 
-    monkeypatch.setattr(ShardedReplay, "_share_out", crash_then_share_out)
+    monkeypatch.setattr(ShardedReplay, "_share_out_", crash_then_share_out)
     with pytest.warns(RowsLostWarning, match="^20 rows"):
         assert sorted(replay.sample_batch(4).data.obs) == [0, 1, 10, 11]
     writer.append_batch(walk(2, 4), [0, 0])  # It looks like the saved episode's next step.

@@ -50,11 +50,11 @@ class Inbox(Paced, Generic[T]):
         **checked(check_instance, "buffer", ReplayBuffer, fixed=True)
     )
     sampler: Sampler = attrs.field(init=False, on_setattr=attrs.setters.frozen)
-    _ratio: Ratio = attrs.field(init=False)
-    _server: Server = attrs.field(init=False)
-    _pid: int = attrs.field(init=False, factory=os.getpid)
-    _sampled: int = attrs.field(init=False, default=0)
-    _wanted: int = attrs.field(init=False, default=0)  # Drawable rows that the last batch needed.
+    _ratio_: Ratio = attrs.field(init=False)
+    _server_: Server = attrs.field(init=False)
+    _pid_: int = attrs.field(init=False, factory=os.getpid)
+    _sampled_: int = attrs.field(init=False, default=0)
+    _wanted_: int = attrs.field(init=False, default=0)  # Drawable rows that the last batch needed.
 
     def _assemble_(self) -> None:
         from rlparts.writers.server import Server  # Sockets are slow to import.
@@ -62,14 +62,14 @@ class Inbox(Paced, Generic[T]):
         if os.name != "posix":
             raise invalid("Inbox", "a Unix, such as Linux", os.name, "Use WSL or ShardedReplay.")
         object.__setattr__(self, "sampler", self.buffer.sampler)
-        self._ratio = ratio_for(self, len(self.buffer), self.buffer.capacity)
-        self._server = Server(self.buffer, self._rows_allowed)
-        self._server.start()
+        self._ratio_ = ratio_for(self, len(self.buffer), self.buffer.capacity)
+        self._server_ = Server(self.buffer, self._rows_allowed_)
+        self._server_.start()
         atexit.register(self.close)
 
     def __len__(self) -> int:
         """How many rows are stored, once all writes that have returned are."""
-        if self._server.running:
+        if self._server_.running:
             self.flush()
         return len(self.buffer)
 
@@ -82,8 +82,8 @@ class Inbox(Paced, Generic[T]):
         from rlparts.writers.sender import Sender
 
         check_count("number", number, 0)
-        self._require_open()
-        return Writer(Terms.of(self.buffer), Sender(self._server.address, self.timeout))
+        self._require_open_()
+        return Writer(Terms.of(self.buffer), Sender(self._server_.address, self.timeout))
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
         """Draw from the buffer, once it has enough rows and `samples_per_insert` allows it.
@@ -92,28 +92,28 @@ class Inbox(Paced, Generic[T]):
             ValidationError: The buffer has refused a write, or can never give such a batch.
             TimeoutError: The wait outlasted `timeout`. The call can be made again.
         """
-        batch_size, server = check_count("batch_size", batch_size), self._server
-        self._require_owner()
+        batch_size, server = check_count("batch_size", batch_size), self._server_
+        self._require_owner_()
         wanted = rows_needed(self.sampler, batch_size, self.buffer.capacity)
         with server.changed:
-            self._wanted = wanted
-            self._wait(
-                lambda: self._ratio.batches_allowed(self._counts(), batch_size) >= 1,
+            self._wanted_ = wanted
+            self._wait_(
+                lambda: self._ratio_.batches_allowed(self._counts_(), batch_size) >= 1,
                 f"rows for a batch of {batch_size}",
             )
             batch = self.buffer.sample_batch(batch_size)
-            self._sampled += batch_size
-            self._let_writers_on()
+            self._sampled_ += batch_size
+            self._let_writers_on_()
             return batch
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """The buffer's `update_priorities`."""
-        self._require_owner()
+        self._require_owner_()
         return self.buffer.update_priorities(ids, errors)
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
         """The buffer's `update`."""
-        self._require_owner()
+        self._require_owner_()
         return self.buffer.update(ids, values)
 
     def flush(self) -> None:
@@ -122,10 +122,10 @@ class Inbox(Paced, Generic[T]):
         Raises:
             ValidationError: The buffer has refused a write.
         """
-        self._require_owner()
-        with self._server.changed:
-            ticket = self._server.wake()
-            self._wait(lambda: self._server.has_served(ticket), "the buffer")
+        self._require_owner_()
+        with self._server_.changed:
+            ticket = self._server_.wake()
+            self._wait_(lambda: self._server_.has_served(ticket), "the buffer")
 
     def close(self) -> None:
         """Store all that was written, end the writers' open episodes, and stop the thread.
@@ -137,11 +137,11 @@ class Inbox(Paced, Generic[T]):
         """
         from rlparts.writers.sender import hang_up
 
-        if os.getpid() == self._pid:
-            self._server.stop()
+        if os.getpid() == self._pid_:
+            self._server_.stop()
             atexit.unregister(self.close)
-            hang_up(self._server.address)
-            self._raise_refusal()
+            hang_up(self._server_.address)
+            self._raise_refusal_()
 
     def __enter__(self) -> Inbox[T]:
         return self
@@ -153,41 +153,41 @@ class Inbox(Paced, Generic[T]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("An Inbox stays in its process. Send `inbox.writer()` to the others.")
 
-    def _counts(self) -> Counts:
-        starved = self.buffer.count_drawable() < self._wanted
-        return Counts(len(self.buffer), self._server.inserted, self._sampled, starved)
+    def _counts_(self) -> Counts:
+        starved = self.buffer.count_drawable() < self._wanted_
+        return Counts(len(self.buffer), self._server_.inserted, self._sampled_, starved)
 
-    def _wait(self, ready: Callable[[], bool], wanted: str) -> None:
+    def _wait_(self, ready: Callable[[], bool], wanted: str) -> None:
         """The caller holds `changed`."""
         deadline = time.monotonic() + self.timeout
         while True:
-            self._raise_refusal()
-            self._require_open()
+            self._raise_refusal_()
+            self._require_open_()
             if ready():
                 return
             if (left := deadline - time.monotonic()) <= 0:
-                raise self._ratio.timed_out(self.timeout, wanted, self._counts())
-            self._let_writers_on()
-            self._server.changed.wait(min(left, _LOOK_AGAIN_SECONDS))
+                raise self._ratio_.timed_out(self.timeout, wanted, self._counts_())
+            self._let_writers_on_()
+            self._server_.changed.wait(min(left, _LOOK_AGAIN_SECONDS))
 
-    def _rows_allowed(self) -> float:
-        return self._ratio.rows_allowed(self._counts())
+    def _rows_allowed_(self) -> float:
+        return self._ratio_.rows_allowed(self._counts_())
 
-    def _let_writers_on(self) -> None:
-        if self._server.writers_wait and self._rows_allowed() > 0:
-            self._server.wake()
+    def _let_writers_on_(self) -> None:
+        if self._server_.writers_wait and self._rows_allowed_() > 0:
+            self._server_.wake()
 
-    def _raise_refusal(self) -> None:
-        error, self._server.error = self._server.error, None
+    def _raise_refusal_(self) -> None:
+        error, self._server_.error = self._server_.error, None
         if isinstance(error, ValidationError):
             raise ValidationError(f"{error} (In a write that the buffer refused.)") from error
         if error is not None:
             raise error
 
-    def _require_open(self) -> None:
-        if not self._server.running:
+    def _require_open_(self) -> None:
+        if not self._server_.running:
             raise RuntimeError("This Inbox is closed.")
 
-    def _require_owner(self) -> None:
-        if os.getpid() != self._pid:
+    def _require_owner_(self) -> None:
+        if os.getpid() != self._pid_:
             raise RuntimeError("This is a forked copy of an Inbox. Only its writers work here.")

@@ -59,29 +59,29 @@ class Writer:
         RuntimeError: The buffer is gone.
     """
 
-    __slots__ = ("__weakref__", "_layouts", "_lock", "_rehearsal", "_terms", "_transport")
+    __slots__ = ("__weakref__", "_layouts_", "_lock_", "_rehearsal_", "_terms_", "_transport_")
 
     def __init__(self, terms: Terms, transport: Transport) -> None:
-        self._terms, self._transport = terms, transport
-        self._lock, self._rehearsal = threading.RLock(), Rehearsal(terms)
-        self._layouts: dict[tuple[str, bool, Form], Layout] = {}
+        self._terms_, self._transport_ = terms, transport
+        self._lock_, self._rehearsal_ = threading.RLock(), Rehearsal(terms)
+        self._layouts_: dict[tuple[str, bool, Form], Layout] = {}
         _alive.add(self)
 
     @property
     def timeout(self) -> float:
         """The seconds that any wait may take. It can be assigned."""
-        return self._transport.timeout
+        return self._transport_.timeout
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self._transport.timeout = check_positive("timeout", seconds)
+        self._transport_.timeout = check_positive("timeout", seconds)
 
     def append(self, transition: Any, stream: int = 0) -> None:
         """Write one transition. To an `EpisodeBuffer`, it is the next `Step` on `stream`."""
-        if self._terms.episodes:
+        if self._terms_.episodes:
             transition = check_step("step", transition)
-        streams = self._check_stream(stream)
-        self._send(Write("append", transition, 1, streams), self._take_apart(transition))
+        streams = self._check_stream_(stream)
+        self._send_(Write("append", transition, 1, streams), self._take_apart_(transition))
 
     def extend(
         self, transitions: Iterable[Any], stream: int = 0, *, priorities: Any = None
@@ -93,21 +93,21 @@ class Writer:
             stream: Their stream, in an `EpisodeBuffer`.
             priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
         """
-        streams = self._check_stream(stream)
+        streams = self._check_stream_(stream)
         if isinstance(transitions, ReplayBuffer):
             if streams:
                 raise invalid("stream", "none for a merge, which keeps its episodes", str(streams))
-            priorities = self._terms.check_priorities("extend", priorities, len(transitions))
-            self._send(Write("extend", transitions, len(transitions), None, priorities), None)
+            priorities = self._terms_.check_priorities("extend", priorities, len(transitions))
+            self._send_(Write("extend", transitions, len(transitions), None, priorities), None)
             return
         rows: Any = check_many(transitions)
         if not isinstance(rows, list | tuple):  # A generator may reuse its arrays.
-            rows = [pickle.loads(self._transport.pickler.dumps(row)) for row in rows]
-        if self._terms.episodes:
+            rows = [pickle.loads(self._transport_.pickler.dumps(row)) for row in rows]
+        if self._terms_.episodes:
             rows = [check_step("step", step) for step in rows]
-        priorities = self._terms.check_priorities("extend", priorities, len(rows))
-        pieces = stack(map(self._take_apart, rows))
-        self._send(Write("extend", rows, len(rows), streams, priorities), pieces)
+        priorities = self._terms_.check_priorities("extend", priorities, len(rows))
+        pieces = stack(map(self._take_apart_, rows))
+        self._send_(Write("extend", rows, len(rows), streams, priorities), pieces)
 
     def append_batch(self, columns: Any, streams: Any = None, *, priorities: Any = None) -> None:
         """Write a transition whose every field has a leading axis, as B rows.
@@ -119,24 +119,24 @@ class Writer:
             priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
         """
         if streams is not None:
-            self._terms.require_episodes("streams")
-        if self._terms.episodes:
+            self._terms_.require_episodes("streams")
+        if self._terms_.episodes:
             columns = check_step("steps", columns)
             rows = count_rows("terminated", columns.terminated)
             if columns.truncated is False:
                 columns = columns._replace(truncated=np.zeros(rows, bool))
             if streams is None:
-                self._rehearsal.check_one_step_an_env(columns, rows)
+                self._rehearsal_.check_one_step_an_env(columns, rows)
             streams = _check_streams(streams, rows)
-        pieces = self._take_apart(columns, batch=True)
+        pieces = self._take_apart_(columns, batch=True)
         lengths = {part.shape[:1] for part in pieces[1]} if pieces else set()
         if len(lengths) == 1 and not lengths & {(), (0,)}:
             ((rows,),) = lengths
         else:  # The rehearsal will say what is wrong, if anything is.
             pieces = None
-            rows = rows if self._terms.episodes else self._terms.count_rows(columns)
-        priorities = self._terms.check_priorities("append_batch", priorities, rows)
-        self._send(Write("append_batch", columns, rows, streams, priorities), pieces)
+            rows = rows if self._terms_.episodes else self._terms_.count_rows(columns)
+        priorities = self._terms_.check_priorities("append_batch", priorities, rows)
+        self._send_(Write("append_batch", columns, rows, streams, priorities), pieces)
 
     def append_episode(
         self,
@@ -158,22 +158,22 @@ class Writer:
             extras: T of them, or None.
             priorities: `[T]` initial priorities, taken like `update_priorities`' errors.
         """
-        self._terms.require_episodes("append_episode")
+        self._terms_.require_episodes("append_episode")
         rows, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
         episode = {"observations": observations, "actions": actions, "rewards": rewards}
         episode |= {"terminated": terminated, "extras": extras}
-        priorities = self._terms.check_priorities("append_episode", priorities, rows)
-        self._send(Write("append_episode", episode, rows, None, priorities), None)
+        priorities = self._terms_.check_priorities("append_episode", priorities, rows)
+        self._send_(Write("append_episode", episode, rows, None, priorities), None)
 
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
-        self._terms.require_episodes("end_episode")
-        self._send(Write("end_episode", None, 0, self._check_stream(stream)), None)
+        self._terms_.require_episodes("end_episode")
+        self._send_(Write("end_episode", None, 0, self._check_stream_(stream)), None)
 
     def flush(self) -> None:
         """Wait until every write so far is stored."""
-        with self._lock:
-            self._transport.flush()
+        with self._lock_:
+            self._transport_.flush()
 
     def __enter__(self) -> Writer:
         return self
@@ -183,35 +183,35 @@ class Writer:
             self.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._terms, copy.copy(self._transport))
+        return type(self), (self._terms_, copy.copy(self._transport_))
 
-    def _check_stream(self, stream: int) -> int | None:
+    def _check_stream_(self, stream: int) -> int | None:
         if type(stream) is not int or not 0 <= stream < 2**62:
             stream = check_count("stream", stream, 0)
         if stream:
-            self._terms.require_episodes("stream")
-        return stream if self._terms.episodes else None
+            self._terms_.require_episodes("stream")
+        return stream if self._terms_.episodes else None
 
-    def _take_apart(self, nest: Any, batch: bool = False) -> Pieces | None:
-        if self._terms.overridden or self._terms.object_paths:
+    def _take_apart_(self, nest: Any, batch: bool = False) -> Pieces | None:
+        if self._terms_.overridden or self._terms_.object_paths:
             return None  # The buffer may want the very objects, and not their numbers.
         return take_apart(nest, batch)
 
-    def _send(self, write: Write, pieces: Pieces | None) -> None:
+    def _send_(self, write: Write, pieces: Pieces | None) -> None:
         """Check and deliver `write`. If it has only numbers, `pieces` are those of its data."""
         if pieces is None:
-            packed, unusual = None, self._rehearsal.check(write)
+            packed, unusual = None, self._rehearsal_.check(write)
         else:
             form, parts = pieces
             key = write.method, write.priorities is None, form
-            layout, unusual = self._layouts.get(key), False
+            layout, unusual = self._layouts_.get(key), False
             if layout is None:  # Else the checks that this form has passed before still hold.
-                unusual = self._rehearsal.check(write)
-                if len(self._layouts) < _MAX_LAYOUTS and (layout := Layout.of(write, parts)):
-                    self._layouts[key] = layout
+                unusual = self._rehearsal_.check(write)
+                if len(self._layouts_) < _MAX_LAYOUTS and (layout := Layout.of(write, parts)):
+                    self._layouts_[key] = layout
             packed = layout.pack(write, parts) if layout else None
-        with self._lock:
-            self._transport.send(write, packed, unusual)
+        with self._lock_:
+            self._transport_.send(write, packed, unusual)
 
 
 def _check_streams(streams: Any, rows: int) -> Any:
@@ -226,8 +226,8 @@ def _check_streams(streams: Any, rows: int) -> Any:
 
 def _part_from_the_parent() -> None:
     for writer in list(_alive):
-        _inherited.append(writer._transport)
-        Writer.__init__(writer, writer._terms, copy.copy(writer._transport))
+        _inherited.append(writer._transport_)
+        Writer.__init__(writer, writer._terms_, copy.copy(writer._transport_))
 
 
 if hasattr(os, "register_at_fork"):

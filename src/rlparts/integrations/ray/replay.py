@@ -120,12 +120,12 @@ class ShardedReplay(Paced):
         default=None, alias="seed", kw_only=True, converter=to_generator
     )
     sampler: Sampler = attrs.field(init=False, on_setattr=attrs.setters.frozen)
-    _cluster: Cluster = attrs.field(init=False)
-    _buffers: Description = attrs.field(init=False)
-    _local: _Local = attrs.field(init=False, factory=_Local)
-    _unassigned: bytes = attrs.field(init=False, default=b"")  # The sampler's first state.
-    _lost: int = attrs.field(init=False, default=0)
-    _writers: int = attrs.field(init=False, default=0)
+    _cluster_: Cluster = attrs.field(init=False)
+    _buffers_: Description = attrs.field(init=False)
+    _local_: _Local = attrs.field(init=False, factory=_Local)
+    _unassigned_: bytes = attrs.field(init=False, default=b"")  # The sampler's first state.
+    _lost_: int = attrs.field(init=False, default=0)
+    _writers_: int = attrs.field(init=False, default=0)
 
     def _assemble_(self) -> None:
         options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(self.actor_options or {})}
@@ -135,14 +135,14 @@ class ShardedReplay(Paced):
         classes = tuple(check_instance("classes", kind, type) for kind in self.classes)
         files = self.checkpoint_dir, self.allow_pickle, classes
         plan = Plan(self.make_buffer, self.shards, *files, run=uuid.uuid4().hex)
-        self._cluster = Cluster(tuple(host.remote(plan, index) for index in range(self.shards)))
+        self._cluster_ = Cluster(tuple(host.remote(plan, index) for index in range(self.shards)))
         try:
-            buffers = self._ask_each("describe")
-            self._buffers = buffers[0]._replace(capacity=max(each.capacity for each in buffers))
-            object.__setattr__(self, "sampler", self._buffers.sampler)
-            self._unassigned = self._sampler_state()
+            buffers = self._ask_each_("describe")
+            self._buffers_ = buffers[0]._replace(capacity=max(each.capacity for each in buffers))
+            object.__setattr__(self, "sampler", self._buffers_.sampler)
+            self._unassigned_ = self._sampler_state_()
             ratio = ratio_for(self, len(self), sum(each.capacity for each in buffers))
-            self._cluster = Cluster(self._cluster.actors, self._buffers.in_parts, ratio)
+            self._cluster_ = Cluster(self._cluster_.actors, self._buffers_.in_parts, ratio)
         except BaseException:
             self.close()
             raise
@@ -150,18 +150,18 @@ class ShardedReplay(Paced):
     @property
     def lost_rows(self) -> int:
         """How many rows were written but were not in the checkpoint that a shard started from."""
-        return sum(status.lost for status in self._survey())
+        return sum(status.lost for status in self._survey_())
 
     def __len__(self) -> int:
-        return sum(status.rows for status in self._survey())
+        return sum(status.rows for status in self._survey_())
 
     def writer(self, number: int | None = None) -> Writer:
         """Give a new writer to shard `number % shards`, or by default to each shard in turn."""
         if number is None:
-            number, self._writers = self._writers, self._writers + 1
+            number, self._writers_ = self._writers_, self._writers_ + 1
         shard = check_count("number", number, 0) % self.shards
-        sender = Sender(self._cluster, shard, self.max_pending, self.timeout)
-        return Writer(self._buffers.terms, sender)
+        sender = Sender(self._cluster_, shard, self.max_pending, self.timeout)
+        return Writer(self._buffers_.terms, sender)
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
         """Draw as one buffer with all the rows would, once there are enough of them.
@@ -170,18 +170,20 @@ class ShardedReplay(Paced):
             ValidationError: A shard has refused a write that no writer has raised yet.
             TimeoutError: The wait outlasted `timeout`. The call can be made again.
         """
-        batch_size, local = check_count("batch_size", batch_size), self._local
+        batch_size, local = check_count("batch_size", batch_size), self._local_
         with local.lock:
             if local.wanted != (wanted := (batch_size, getattr(self.sampler, "window", None))):
                 local.wanted, local.requested, local.ready = wanted, None, deque()
             if local.pickled_as:  # One pickle, as from `ray.put`, can have become many copies.
-                earlier = fetch(self._cluster.call(0, "count_copy", local.pickled_as), self.timeout)
+                earlier = fetch(
+                    self._cluster_.call(0, "count_copy", local.pickled_as), self.timeout
+                )
                 self.rng, local.pickled_as = spawn(self.rng, earlier + 1)[-1], ""
             while not local.ready:
-                self._collect(local.requested or self._request(batch_size, wait=True))
-                local.requested = self._request(batch_size, wait=False) if self.prefetch else None
+                self._collect_(local.requested or self._request_(batch_size, wait=True))
+                local.requested = self._request_(batch_size, wait=False) if self.prefetch else None
             batch = local.joiner.join(local.ready.popleft(), self.rng)
-        if self._cluster.in_parts and isinstance(self.sampler, Prioritized):
+        if self._cluster_.in_parts and isinstance(self.sampler, Prioritized):
             return batch._replace(weights=importance_weights(batch.weights, self.sampler.beta))
         return batch
 
@@ -192,13 +194,13 @@ class ShardedReplay(Paced):
             ids: `[B]` or `[B, T]` ids that `sample_batch` gave. Rows that are gone are skipped.
             errors: One for each id.
         """
-        local = self._local
+        local = self._local_
         with local.lock:
-            update = priority_update(self._check_ids(ids), errors, [self.sampler])
+            update = priority_update(self._check_ids_(ids), errors, [self.sampler])
             local.updates.append(update)
             # A copy that never draws has no next fetch to send them with.
             if len(local.updates) > self.prefetch or local.wanted is None:
-                self._survey()
+                self._survey_()
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
         """Overwrite the fields that `values` names, in rows still stored.
@@ -210,32 +212,32 @@ class ShardedReplay(Paced):
         Returns:
             How many rows were found.
         """
-        routes = route(self._check_ids(ids), self.shards)
+        routes = route(self._check_ids_(ids), self.shards)
         updates = [(shard, "update", own, pick_rows(values, rows)) for shard, rows, own in routes]
         if len(updates) > 1:  # No shard may take values that another refuses.
-            fetch([self._cluster.call(*update, True) for update in updates], self.timeout)
-        return sum(fetch([self._cluster.call(*update, False) for update in updates], self.timeout))
+            fetch([self._cluster_.call(*update, True) for update in updates], self.timeout)
+        return sum(fetch([self._cluster_.call(*update, False) for update in updates], self.timeout))
 
     def flush(self) -> None:
         """Wait until the shards have the priorities from `update_priorities`."""
-        self._survey()
+        self._survey_()
 
     def save(self) -> None:
         """Have each shard write its checkpoint, with the writes that have reached it."""
         if self.checkpoint_dir is None:
             raise invalid("checkpoint_dir", "a directory to save to", "None")
-        self._survey()
+        self._survey_()
         # If nothing was assigned here, the shards know better: another copy may be the learner.
-        self._ask_each("save", self._sampler_state())
+        self._ask_each_("save", self._sampler_state_())
 
     def close(self) -> None:
         """Stop the shards, for every copy and writer. Nothing is saved."""
         if ray.is_initialized():
-            if replies := [reply for batch in self._local.requested or () for reply in batch]:
+            if replies := [reply for batch in self._local_.requested or () for reply in batch]:
                 ray.wait(replies, num_returns=len(replies), timeout=1)  # Else Ray logs a failure.
-            for actor in self._cluster.actors:
+            for actor in self._cluster_.actors:
                 connected().kill(actor)
-        self._cluster, self._local = Cluster(()), _Local()
+        self._cluster_, self._local_ = Cluster(()), _Local()
 
     def __enter__(self) -> ShardedReplay:
         return self
@@ -244,20 +246,20 @@ class ShardedReplay(Paced):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rng": spawn(self.rng, 1)[0], "_local": uuid.uuid4().hex}
+        return super().__getstate__() | {"rng": spawn(self.rng, 1)[0], "_local_": uuid.uuid4().hex}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_local": _Local(state["_local"])})
+        super().__setstate__(state | {"_local_": _Local(state["_local_"])})
 
-    def _request(self, batch_size: int, wait: bool) -> list[list[Any]]:
+    def _request_(self, batch_size: int, wait: bool) -> list[list[Any]]:
         """Ask for the next batches. Without `wait`, that is none if rows or ratio fall short."""
-        cluster, in_parts = self._cluster, self._cluster.in_parts
-        capacity, sources = self._buffers.capacity, self.shards if in_parts else 1
+        cluster, in_parts = self._cluster_, self._cluster_.in_parts
+        capacity, sources = self._buffers_.capacity, self.shards if in_parts else 1
         needed = rows_needed(self.sampler, batch_size, capacity, sources)
-        state = self._sampler_state(always=in_parts)  # The shares rest on this `window`.
+        state = self._sampler_state_(always=in_parts)  # The shares rest on this `window`.
 
         def survey() -> list[Status]:
-            return self._survey(state, needed)
+            return self._survey_(state, needed)
 
         def allowed(counts: Any) -> float:
             return min(cluster.ratio.batches_allowed(counts, batch_size), max(1, self.prefetch))
@@ -266,7 +268,7 @@ class ShardedReplay(Paced):
         statuses = cluster.wait(survey, allowed, wanted, self.timeout) if wait else survey()
         if (batches := int(allowed(cluster.counts(statuses)))) < 1:
             return []
-        sizes, replies = self._share_out(statuses, batches, batch_size, needed), {}
+        sizes, replies = self._share_out_(statuses, batches, batch_size, needed), {}
         for shard in np.flatnonzero(sizes.any(0)).tolist():
             own, seed = [*filter(None, sizes[:, shard].tolist())], int(self.rng.integers(2**63))
             # One result a batch: Ray sends small ones inline, which is far cheaper than its store.
@@ -275,11 +277,11 @@ class ShardedReplay(Paced):
             replies[shard] = iter(draw if len(own) > 1 else [draw])
         return [[next(replies[shard]) for shard in row.nonzero()[0].tolist()] for row in sizes]
 
-    def _share_out(self, statuses: list[Status], batches: int, size: int, needed: int) -> Array:
+    def _share_out_(self, statuses: list[Status], batches: int, size: int, needed: int) -> Array:
         """Give how many rows of each batch come from each shard, as `[batch, shard]`."""
         rows, masses = np.array([[status.drawable, status.mass] for status in statuses]).T
         shares = masses if masses.any() else rows
-        if not self._cluster.in_parts:
+        if not self._cluster_.in_parts:
             shares = shares * (rows >= needed)
             return np.asarray(self.rng.multinomial(1, shares / shares.sum(), batches) * size)
         if not isinstance(self.sampler, Uniform):
@@ -292,8 +294,8 @@ class ShardedReplay(Paced):
         owners = ends.searchsorted(drawn, "right")
         return np.array([np.bincount(batch, minlength=self.shards) for batch in owners])
 
-    def _collect(self, requested: list[list[Any]]) -> None:
-        local = self._local
+    def _collect_(self, requested: list[list[Any]]) -> None:
+        local = self._local_
         local.requested = None
         try:
             parts = fetch([reply for batch in requested for reply in batch], self.timeout)
@@ -304,27 +306,27 @@ class ShardedReplay(Paced):
             rest = iter(parts)
             local.ready.extend([next(rest) for _ in batch] for batch in requested)
 
-    def _sampler_state(self, always: bool = False) -> bytes:
+    def _sampler_state_(self, always: bool = False) -> bytes:
         """Empty until an assignment, since a user's sampler may keep state in each shard."""
         state = pickle.dumps(self.sampler.checkpoint_state())
-        if state == self._unassigned:
+        if state == self._unassigned_:
             return state if always else b""
-        self._unassigned = b""
+        self._unassigned_ = b""
         return state
 
-    def _check_ids(self, ids: Any) -> Array:
+    def _check_ids_(self, ids: Any) -> Array:
         try:
-            return check_joint_ids(ids, self._local.issued or [0] * self.shards)
+            return check_joint_ids(ids, self._local_.issued or [0] * self.shards)
         except ValidationError:  # They may be newer than the last survey.
-            return check_joint_ids(ids, [status.issued for status in self._survey()])
+            return check_joint_ids(ids, [status.issued for status in self._survey_()])
 
-    def _ask_each(self, method: str, *arguments: Any) -> list[Any]:
-        replies = [self._cluster.call(shard, method, *arguments) for shard in range(self.shards)]
+    def _ask_each_(self, method: str, *arguments: Any) -> list[Any]:
+        replies = [self._cluster_.call(shard, method, *arguments) for shard in range(self.shards)]
         return list(fetch(replies, self.timeout))
 
-    def _survey(self, sampler_state: bytes = b"", needed: int = 0) -> list[Status]:
+    def _survey_(self, sampler_state: bytes = b"", needed: int = 0) -> list[Status]:
         """Send the priorities that are waiting, and ask every shard how it stands."""
-        local, call, updates = self._local, self._cluster.call, {}
+        local, call, updates = self._local_, self._cluster_.call, {}
         with local.lock:
             if local.updates:
                 ids, errors = map(np.concatenate, zip(*local.updates, strict=True))
@@ -337,11 +339,11 @@ class ShardedReplay(Paced):
             if behind := [i for i in shards if statuses[i].highest < highest]:
                 fetch([call(shard, "status", None, highest) for shard in behind], self.timeout)
             local.issued, lost = [s.issued for s in statuses], sum(s.lost for s in statuses)
-            if lost > self._lost:
-                news, self._lost = lost - self._lost, lost
+            if lost > self._lost_:
+                news, self._lost_ = lost - self._lost_, lost
                 message = f"{news} rows written after the last checkpoint were lost, {lost} in all."
                 warnings.warn(message, RowsLostWarning, stacklevel=3)
             if refusals := [status.refusal for status in statuses if status.refusal]:
-                self._ask_each("forget_refusals", None)
+                self._ask_each_("forget_refusals", None)
                 raise ValidationError(f"{refusals[0]} (In a write that a shard refused.)")
             return statuses
