@@ -100,11 +100,17 @@ class Journal:
         reserved = self.issued + _RESERVE
         state = {"run": self.run, "lost": self.lost, "writes": self.writes, "kills": self.kills}
         state |= {"starts": self.starts.tolist(), "reserved": reserved}
-        with replacing(str(self.path)) as file:
-            file.write(self._counters() + json.dumps(state).encode())
         if self._file:
-            self._file.close()
-        self._file, self._reserved = self.path.open("r+b", buffering=0), reserved
+            self._file.close()  # Windows replaces no open file.
+        try:
+            with replacing(str(self.path)) as file:
+                file.write(self._counters() + json.dumps(state).encode())
+            self._reserved = reserved
+        except BaseException:
+            if self._file:
+                self._file = self.path.open("r+b", buffering=0)  # The old file still serves.
+            raise
+        self._file = self.path.open("r+b", buffering=0)
 
     def _counters(self) -> bytes:
         return b"[%20d,%20d,%20d,%20d]\n" % (self.next_id, self.inserted, self.sampled, self._call)
