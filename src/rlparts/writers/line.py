@@ -132,7 +132,7 @@ class Line:
         try:
             store(memory)
         except Exception as error:
-            self._receiver.release(self)  # No episode may run across the missing steps.
+            self._receiver.note_refusal(self)
             self._refusal = self._refusal or error
             self._page[wire.SIGNAL_AT] = max(self._page[wire.SIGNAL_AT], wire.REFUSED)
             self._report(error)

@@ -170,7 +170,7 @@ class Shard:
             )
             self._receiver.store(writer, write)
         except Exception as error:
-            self._receiver.release(writer)  # No episode may run across the missing steps.
+            self._receiver.note_refusal(writer)
             self._refusals.setdefault(writer, str(error))
             raise
         finally:
