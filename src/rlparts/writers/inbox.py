@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import attrs
@@ -15,7 +13,7 @@ from rlparts.replay.buffer import Batch, ReplayBuffer
 from rlparts.replay.joining import rows_needed
 from rlparts.replay.samplers import Sampler
 from rlparts.validation import ValidationError, check_count, check_instance, checked, invalid
-from rlparts.writers.ratio import Counts, Paced, Ratio, ratio_for
+from rlparts.writers.ratio import Counts, Deadline, Paced, Ratio, ratio_for
 from rlparts.writers.terms import Terms
 from rlparts.writers.writer import Writer
 
@@ -40,7 +38,7 @@ class Inbox(Paced, Generic[T]):
         samples_per_insert: If given, each row stored beyond `min_rows` earns so many sampled rows.
             `sample_batch` waits while it has drawn more than was earned.
         slack: Under `samples_per_insert`, writers wait while they are so many rows ahead.
-        timeout: The seconds that any wait may take, here and in writers. It can be assigned.
+        timeout: The longest wait without progress, here and in writers. It can be assigned.
 
     Raises:
         ValidationError: An option is bad, or `min_rows` is more than the buffer can hold.
@@ -53,19 +51,24 @@ class Inbox(Paced, Generic[T]):
     _ratio_: Ratio = attrs.field(init=False)
     _server_: Server = attrs.field(init=False)
     _pid_: int = attrs.field(init=False, factory=os.getpid)
-    _sampled_: int = attrs.field(init=False, default=0)
+    _first_id_: int = attrs.field(init=False)  # The buffer's next id when the inbox opened.
+    _close_at_exit_: Any = attrs.field(init=False)
     _wanted_: int = attrs.field(init=False, default=0)  # Drawable rows that the last batch needed.
 
     def _assemble_(self) -> None:
-        from rlparts.writers.server import Server  # Sockets are slow to import.
-
         if os.name != "posix":
             raise invalid("Inbox", "a Unix, such as Linux", os.name, "Use WSL or ShardedReplay.")
+        from multiprocessing.util import Finalize
+
+        from rlparts.writers.server import Server  # Sockets are slow to import.
+
         object.__setattr__(self, "sampler", self.buffer.sampler)
         self._ratio_ = ratio_for(self, len(self.buffer), self.buffer.capacity)
+        self._first_id_ = self.buffer.stored_ids().stop
         self._server_ = Server(self.buffer, self._rows_allowed_)
         self._server_.start()
-        atexit.register(self.close)
+        # Unlike `atexit`, this runs before child processes are joined, and in a child too.
+        self._close_at_exit_ = Finalize(None, self.close, exitpriority=0)
 
     def __len__(self) -> int:
         """How many rows are stored, once all writes that have returned are."""
@@ -90,19 +93,16 @@ class Inbox(Paced, Generic[T]):
 
         Raises:
             ValidationError: The buffer has refused a write, or can never give such a batch.
-            TimeoutError: The wait outlasted `timeout`. The call can be made again.
+            TimeoutError: There was no progress for `timeout` seconds. The call can be made again.
         """
         batch_size, server = check_count("batch_size", batch_size), self._server_
         self._require_owner_()
         wanted = rows_needed(self.sampler, batch_size, self.buffer.capacity)
-        with server.changed:
+        with server.lock:
             self._wanted_ = wanted
-            self._wait_(
-                lambda: self._ratio_.batches_allowed(self._counts_(), batch_size) >= 1,
-                f"rows for a batch of {batch_size}",
-            )
+            self._wait_for_rows_(batch_size)
             batch = self.buffer.sample_batch(batch_size)
-            self._sampled_ += batch_size
+            server.sampled += batch_size
             self._let_writers_on_()
             return batch
 
@@ -121,11 +121,21 @@ class Inbox(Paced, Generic[T]):
 
         Raises:
             ValidationError: The buffer has refused a write.
+            RuntimeError: It came inside another call of the inbox or the buffer.
         """
         self._require_owner_()
-        with self._server_.changed:
-            ticket = self._server_.wake()
-            self._wait_(lambda: self._server_.has_served(ticket), "the buffer")
+        server, deadline = self._server_, Deadline(self.timeout)
+        server.require_unblocked("flush")
+        with server.lock:
+            ticket = server.wake()
+            while True:
+                self._raise_refusal_()
+                self._require_open_()
+                if server.has_served(ticket):
+                    return
+                if deadline.has_passed(server.stores):
+                    raise deadline.error("the buffer", server.inserted, server.writers)
+                server.changed.wait(min(self.timeout, _LOOK_AGAIN_SECONDS))
 
     def close(self) -> None:
         """Store all that was written, end the writers' open episodes, and stop the thread.
@@ -134,14 +144,17 @@ class Inbox(Paced, Generic[T]):
 
         Raises:
             ValidationError: The buffer has refused a write.
+            RuntimeError: It came inside another call of the inbox or the buffer.
         """
-        from rlparts.writers.sender import hang_up
+        if os.getpid() != self._pid_:
+            return
+        self._server_.require_unblocked("close")
+        self._server_.stop()
+        self._close_at_exit_.cancel()
+        from rlparts.writers.sender import hang_up  # Only now is there surely a free descriptor.
 
-        if os.getpid() == self._pid_:
-            self._server_.stop()
-            atexit.unregister(self.close)
-            hang_up(self._server_.address)
-            self._raise_refusal_()
+        hang_up(self._server_.address)
+        self._raise_refusal_()
 
     def __enter__(self) -> Inbox[T]:
         return self
@@ -154,28 +167,34 @@ class Inbox(Paced, Generic[T]):
         raise TypeError("An Inbox stays in its process. Send `inbox.writer()` to the others.")
 
     def _counts_(self) -> Counts:
-        starved = self.buffer.count_drawable() < self._wanted_
-        return Counts(len(self.buffer), self._server_.inserted, self._sampled_, starved)
+        server, starved = self._server_, self.buffer.count_drawable() < self._wanted_
+        ids = self.buffer.stored_ids()
+        others = max(0, ids.stop - self._first_id_ - server.inserted)
+        return Counts(len(ids), server.inserted, server.sampled, starved, server.writers, others)
 
-    def _wait_(self, ready: Callable[[], bool], wanted: str) -> None:
-        """The caller holds `changed`."""
-        deadline = time.monotonic() + self.timeout
+    def _wait_for_rows_(self, batch_size: int) -> None:
+        """The caller holds the server's lock."""
+        deadline = None
         while True:
             self._raise_refusal_()
             self._require_open_()
-            if ready():
+            counts = self._counts_()
+            if self._ratio_.batches_allowed(counts, batch_size) >= 1:
                 return
-            if (left := deadline - time.monotonic()) <= 0:
-                raise self._ratio_.timed_out(self.timeout, wanted, self._counts_())
+            deadline = deadline or Deadline(self.timeout)
+            if deadline.has_passed(counts.progress()):
+                raise self._ratio_.timed_out(deadline, f"rows for a batch of {batch_size}", counts)
             self._let_writers_on_()
-            self._server_.changed.wait(min(left, _LOOK_AGAIN_SECONDS))
+            self._server_.changed.wait(min(self.timeout, _LOOK_AGAIN_SECONDS))
 
     def _rows_allowed_(self) -> float:
         return self._ratio_.rows_allowed(self._counts_())
 
     def _let_writers_on_(self) -> None:
-        if self._server_.writers_wait and self._rows_allowed_() > 0:
-            self._server_.wake()
+        if self._server_.writers_wait:
+            self._server_.publish()
+            if self._rows_allowed_() > 0:
+                self._server_.wake()
 
     def _raise_refusal_(self) -> None:
         error, self._server_.error = self._server_.error, None

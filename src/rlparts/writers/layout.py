@@ -77,6 +77,8 @@ class Layout:
         """Add the streams and priorities of `write` to the parts of its data."""
         if write.method == "append" and write.streams is not None:
             parts.append(np.int64(write.streams))
+        elif isinstance(write.streams, np.ndarray):
+            parts.append(np.ascontiguousarray(write.streams, np.int64))
         elif write.streams is not None:
             parts.append(np.full(write.rows, write.streams, np.int64))
         if write.priorities is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import errno
 import io
@@ -19,6 +20,8 @@ from rlparts.writers.layout import Layout
 from rlparts.writers.receiver import Receiver
 
 _JOIN_BYTES = 2**19  # Batches are copied to be stored in one call, as far as that stays in cache.
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(2 * array.array("i").itemsize)
+_CLOSE_ON_EXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
 
 
 class Line:
@@ -30,28 +33,26 @@ class Line:
     """
 
     def __init__(
-        self, connection: socket.socket, receiver: Receiver, report: Callable[[Exception], None]
+        self,
+        connection: socket.socket,
+        receiver: Receiver,
+        report: Callable[[Exception], None],
+        count_store: Callable[[], None],
     ) -> None:
-        self.socket, self._receiver, self._report = connection, receiver, report
+        self.socket, self._receiver = connection, receiver
+        self._report, self._count_store = report, count_store
         self.pipe: io.FileIO | None = None
         self.request: wire.Request | None = None
         self._page: Array = np.zeros(wire.FIRST_WRITE_AT, np.uint8)
         self._start = wire.FIRST_WRITE_AT  # Of the first write that is not yet stored.
         self._layouts: dict[int, Layout] = {}
-        self._refusal: Exception | None = None
+        self._refusal, self._bad_input = "", False
 
     def listen(self) -> bool:
         """Take in the writer's requests. Tells whether it is still there."""
         while True:
             try:
-                with wire.no_forks:
-                    data, descriptors, flags, _ = socket.recv_fds(self.socket, wire.REQUEST.size, 1)
-                    if flags & socket.MSG_CTRUNC:
-                        raise OSError(errno.EMFILE, "An inbox needs three descriptors a writer")
-                    if descriptors and self.pipe is None:
-                        self.pipe = wire.not_inherited(io.FileIO(descriptors.pop()))
-                        os.set_blocking(self.pipe.fileno(), False)
-                        continue
+                data, files, complete = self._receive()
             except BlockingIOError:
                 return True
             except ConnectionError:
@@ -62,22 +63,50 @@ class Line:
             self.request = wire.Request._make(wire.REQUEST.unpack(data))
             if self.request.turns_page:
                 self._start = wire.FIRST_WRITE_AT
-            for descriptor in descriptors:
-                with io.FileIO(descriptor):
-                    self._page = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+            try:
+                self._take_files(files, complete)
+            except OSError as error:
+                cause = f"The inbox's process has no room for this writer: {error}."
+                self._refusal = self._refusal or f"{cause} Raise its `ulimit -n`."
+
+    def _receive(self) -> tuple[bytes, list[io.FileIO], bool]:
+        """Returns a request, its files, and whether this process had descriptors for them all."""
+        descriptors = array.array("i")
+        with wire.no_forks:
+            # `socket.recv_fds` drops its flags.
+            data, extras, flags, _ = self.socket.recvmsg(
+                wire.REQUEST.size, _ROOM_FOR_DESCRIPTORS, _CLOSE_ON_EXEC
+            )
+            for _, _, numbers in extras:
+                descriptors.frombytes(numbers)
+            files = [wire.not_inherited(io.FileIO(descriptor)) for descriptor in descriptors]
+        return data, files, not flags & socket.MSG_CTRUNC
+
+    def _take_files(self, files: list[io.FileIO], complete: bool) -> None:
+        """Map the page and keep the pipe, if they came."""
+        with contextlib.ExitStack() as stack:
+            for file in files:
+                stack.enter_context(file)
+            if not complete:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            if files:
+                self._page = np.frombuffer(mmap.mmap(files[0].fileno(), 0), np.uint8)
+                files[0].close()
+            if len(files) > 1:
+                self.pipe = files[1]
+                os.set_blocking(self.pipe.fileno(), False)
+                stack.pop_all()
 
     def answer(self, rows_allowed: float) -> None:
         """Answer the request, if there is one and it need not wait for the learner."""
         request, refusal = self.request, self._refusal
-        if request is None or (request.wants_rows and rows_allowed <= 0 and refusal is None):
+        if request is None or (request.wants_rows and rows_allowed <= 0 and not refusal):
             return
-        bad_input = isinstance(refusal, ValidationError)
-        text = "" if refusal is None else str(refusal) if bad_input else repr(refusal)
-        self.request = self._refusal = None
+        answer = request.number, rows_allowed, self._bad_input, refusal.encode(errors="replace")
+        self.request, self._refusal, self._bad_input = None, "", False
         self._page[wire.SIGNAL_AT] = wire.QUIET
-        answer = request.number, rows_allowed, bad_input, text.encode(errors="replace")
         with contextlib.suppress(ConnectionError):  # `listen` will find that it has gone.
-            self.socket.send(wire.ANSWER.pack(*answer))
+            self.socket.send(wire.ANSWER.pack(*answer), wire.NO_SIGPIPE)
 
     def store_commits(self) -> int:
         """Store every write that the writer has committed. Gives how many bytes that was."""
@@ -85,6 +114,7 @@ class Line:
         end = wire.WORD.unpack(commits[-wire.WORD.size :])[0] if commits else start
         while self._start < end:
             self._start += self._store_first(self._page[self._start : end])
+            self._count_store()
         return end - start
 
     def close(self) -> None:
@@ -133,6 +163,9 @@ class Line:
             store(memory)
         except Exception as error:
             self._receiver.note_refusal(self)
-            self._refusal = self._refusal or error
+            if not self._refusal:
+                self._bad_input = isinstance(error, ValidationError)
+                text = str(error) if self._bad_input else repr(error)
+                self._refusal = f"{text} (In an earlier write, which was not stored.)"
             self._page[wire.SIGNAL_AT] = max(self._page[wire.SIGNAL_AT], wire.REFUSED)
             self._report(error)

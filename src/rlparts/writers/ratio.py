@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from typing import NamedTuple
 
 import attrs
@@ -24,12 +25,43 @@ class Counts(NamedTuple):
         inserted: The rows that writers have stored in this run.
         sampled: The rows that were drawn in this run.
         starved: Whether too few rows can be drawn for the batch that the learner last asked for.
+        writers: The writers that have written, and have not left.
+        from_elsewhere: The rows that came in this run by `restore` or by direct appends.
     """
 
     stored: int
     inserted: int
     sampled: int
     starved: bool
+    writers: int
+    from_elsewhere: int = 0
+
+    def progress(self) -> tuple[int, ...]:
+        """What changes while learner and writers get on."""
+        if self.starved:  # Rows that only replace others could come for ever, and give no batch.
+            return self.stored, self.sampled
+        return self.stored, self.sampled, self.inserted
+
+
+class Deadline:
+    """Ends one wait, after `seconds` without progress."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._since = seconds, time.monotonic()
+        self._progress: object = None
+
+    def has_passed(self, progress: object) -> bool:
+        """Whether `progress` has had this value for all that time."""
+        if progress != self._progress:
+            self._progress, self._since = progress, time.monotonic()
+        return time.monotonic() - self._since >= self._seconds
+
+    def error(self, wanted: str, rows: int, writers: int, details: str = "") -> TimeoutError:
+        """The error for the end of the wait."""
+        return TimeoutError(
+            f"Waited {self._seconds} s for {wanted}, with no progress."
+            f" {rows} rows have come, and {writers} writers are alive.{details}"
+        )
 
 
 @attrs.frozen
@@ -61,17 +93,18 @@ class Ratio:
             return math.inf
         return self._samples_owed(counts) // batch_size + 1
 
-    def timed_out(self, seconds: float, wanted: str, counts: Counts) -> TimeoutError:
-        """The error for a wait that took too long."""
-        return TimeoutError(
-            f"Waited {seconds} s for {wanted}. {counts.stored} rows are stored"
-            f" (min_rows={self.min_rows}); {counts.inserted} were inserted and"
-            f" {counts.sampled} sampled (samples_per_insert={self.samples_per_insert})."
+    def timed_out(self, deadline: Deadline, wanted: str, counts: Counts) -> TimeoutError:
+        """The error for a wait on this ratio."""
+        details = (
+            f" {counts.stored} rows are stored (min_rows={self.min_rows}), and"
+            f" {counts.sampled} were sampled (samples_per_insert={self.samples_per_insert})."
         )
+        return deadline.error(wanted, counts.inserted, counts.writers, details)
 
     def _samples_owed(self, counts: Counts) -> float:
         assert self.samples_per_insert
-        return (counts.inserted - self.warm_up) * self.samples_per_insert - counts.sampled
+        warm_up = max(0, self.warm_up - counts.from_elsewhere)
+        return (counts.inserted - warm_up) * self.samples_per_insert - counts.sampled
 
 
 @attrs.define(slots=False, eq=False, repr=False, kw_only=True)

@@ -6,12 +6,16 @@ inbox stores whatever lies before the last offset that it finds.
 
 The socket carries the rest. The writer sends a `Request`, and gets its `Answer` once all its writes
 are stored. It has to ask whenever its page is full, which is what holds it back. Either side learns
-of the other's death from the socket's end.
+of the other's death from the socket's end. The writer keeps both ends of the pipe open, since a
+write to a pipe that has no reader raises SIGPIPE.
+
+A file beside the socket holds the inbox's `Progress`, which writers read during a long wait.
 """
 
 from __future__ import annotations
 
 import os
+import socket
 import struct
 import threading
 import weakref
@@ -30,7 +34,7 @@ PICKLED, MAX_LAYOUTS = 0, 256
 
 
 class Request(NamedTuple):
-    """The first one brings the pipe's descriptor. One that turns the page may bring a new page's.
+    """One that turns the page may bring a new page's descriptor. The first also brings the pipe's.
 
     Attributes:
         number: Counts a writer's requests, since it may have given up on earlier ones.
@@ -50,7 +54,7 @@ class Answer(NamedTuple):
         number: That of the request.
         rows_allowed: How many rows the writer may send before it asks again.
         bad_input: Whether `refusal` was a `ValidationError`.
-        refusal: Why the buffer refused a write, if it did.
+        refusal: Why a write or the request's descriptors were refused, if they were.
     """
 
     number: int
@@ -59,7 +63,25 @@ class Answer(NamedTuple):
     refusal: bytes
 
 
+class Progress(NamedTuple):
+    """How an inbox gets on.
+
+    Attributes:
+        stores: How often it has passed writes to the buffer.
+        sampled: The rows that the learner has drawn.
+        inserted: The rows that the buffer has gained from writers.
+        writers: The writers that are connected.
+    """
+
+    stores: int = 0
+    sampled: int = 0
+    inserted: int = 0
+    writers: int = 0
+
+
 REQUEST, ANSWER = struct.Struct("q??"), struct.Struct("qd?2000s")
+PROGRESS, PROGRESS_SUFFIX = struct.Struct("4q"), ".progress"
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 # A forked child that kept these open would hide the death of its parent from the other side.
 _ends: weakref.WeakSet[Any] = weakref.WeakSet()

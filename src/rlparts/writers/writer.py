@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlparts.episodes.step import check_step
+from rlparts.episodes.step import Step, check_step
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.bulk import check_many
 from rlparts.replay.fields import count_rows
@@ -55,8 +55,8 @@ class Writer:
 
     Raises:
         ValidationError: The input is bad in itself, or the buffer refused an earlier write.
-        TimeoutError: The buffer, or the learner under `samples_per_insert`, kept it waiting.
-        RuntimeError: The buffer is gone.
+        TimeoutError: The buffer, or the learner under `samples_per_insert`, made no progress.
+        RuntimeError: The buffer is gone, or its process has no descriptor left for this writer.
     """
 
     __slots__ = ("__weakref__", "_layouts_", "_lock_", "_rehearsal_", "_terms_", "_transport_")
@@ -69,7 +69,7 @@ class Writer:
 
     @property
     def timeout(self) -> float:
-        """The seconds that any wait may take. It can be assigned."""
+        """The longest wait without progress, in seconds. It can be assigned."""
         return self._transport_.timeout
 
     @timeout.setter
@@ -78,10 +78,12 @@ class Writer:
 
     def append(self, transition: Any, stream: int = 0) -> None:
         """Write one transition. To an `EpisodeBuffer`, it is the next `Step` on `stream`."""
-        if self._terms_.episodes:
+        if self._terms_.episodes and type(transition) is not Step:
             transition = check_step("step", transition)
         streams = self._check_stream_(stream)
-        self._send_(Write("append", transition, 1, streams), self._take_apart_(transition))
+        # The tuple's own constructor takes half the time of `Write`'s.
+        write = tuple.__new__(Write, ("append", transition, 1, streams, None))
+        self._send_(write, self._take_apart_(transition))
 
     def extend(
         self, transitions: Iterable[Any], stream: int = 0, *, priorities: Any = None

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import attrs
 
 from rlparts.integrations.ray.shard import Status, ray
-from rlparts.writers.ratio import Counts, Ratio
+from rlparts.writers.ratio import Counts, Deadline, Ratio
 
 _forked_from_ray: list[bool] = []  # For each fork that led to this process.
 if hasattr(os, "register_at_fork"):
@@ -49,6 +51,16 @@ def fetch(replies: Any, timeout: float) -> Any:
         raise RuntimeError(f"A shard is gone: {cause}.") from error
 
 
+def when_collected(copy: object, last_call: Callable[..., Any], *arguments: Any) -> None:
+    """Make a last call for `copy` once it is dropped, as a task's arguments are at its end."""
+
+    def call() -> None:
+        with contextlib.suppress(RuntimeError, Unanswered):  # The shards may have gone first.
+            last_call(*arguments)
+
+    weakref.finalize(copy, call).atexit = False  # By then Ray may be half shut down.
+
+
 @attrs.frozen
 class Cluster:
     """The actors, which are none once it is closed, and the rules that all their callers share."""
@@ -76,6 +88,7 @@ class Cluster:
             sum(status.inserted for status in statuses),
             sum(status.sampled for status in statuses),
             drawable < max(status.wanted for status in statuses),
+            sum(status.writers for status in statuses),
         )
 
     def wait(
@@ -86,9 +99,13 @@ class Cluster:
         timeout: float,
     ) -> list[Status]:
         """Repeat `survey` until what is `allowed` is above 0. Gives the last one."""
-        deadline, pause = time.monotonic() + timeout, 0.001
-        while allowed(counts := self.counts(statuses := survey())) <= 0:
-            if time.monotonic() > deadline:
-                raise self.ratio.timed_out(timeout, wanted, counts)
-            time.sleep(pause := min(2 * pause, 0.05))
-        return statuses
+        deadline, pause = Deadline(timeout), 0.001
+        while True:
+            statuses = survey()
+            counts = self.counts(statuses)
+            if allowed(counts) > 0:
+                return statuses
+            if deadline.has_passed(counts.progress()):
+                raise self.ratio.timed_out(deadline, wanted, counts)
+            pause = min(2 * pause, 0.05)
+            time.sleep(pause)

@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch
+from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch, when_collected
 from rlparts.integrations.ray.sender import Sender
 from rlparts.integrations.ray.shard import Description, Host, Plan, Status, ray
 from rlparts.randomness import spawn, to_generator
@@ -69,6 +69,20 @@ class _Local:
     ready: deque[list[Batch[Any]]] = attrs.Factory(deque)
 
 
+def _take_updates(waiting: list[tuple[Array, Array]], shards: int) -> dict[int, Any]:
+    """Empty `waiting`, and return its serials and errors by shard."""
+    if not waiting:
+        return {}
+    ids, errors = map(np.concatenate, zip(*waiting, strict=True))
+    waiting.clear()
+    return {shard: (own, errors[rows]) for shard, rows, own in route(ids, shards)}
+
+
+def _send_updates(waiting: list[tuple[Array, Array]], cluster: Cluster, timeout: float) -> None:
+    if updates := _take_updates(waiting, len(cluster.actors)):
+        fetch([cluster.call(shard, "status", own) for shard, own in updates.items()], timeout)
+
+
 @attrs.define(slots=False, eq=False, repr=False)
 class ShardedReplay(Paced):
     """Buffers in Ray actors, which writers fill and a learner draws from as from one.
@@ -87,7 +101,7 @@ class ShardedReplay(Paced):
         min_rows: Draws wait until the shards hold so many rows.
         samples_per_insert: If given, each row stored beyond `min_rows` earns so many sampled rows.
         slack: Under `samples_per_insert`, writers wait while they are so many rows ahead.
-        timeout: The seconds that any wait may take.
+        timeout: The longest wait without progress, in seconds.
         seed: Governs all draws. The buffers' own generators are not used.
         actor_options: For Ray's `options`, such as `resources` or `memory`.
 
@@ -143,6 +157,7 @@ class ShardedReplay(Paced):
             self._unassigned_ = self._sampler_state_()
             ratio = ratio_for(self, len(self), sum(each.capacity for each in buffers))
             self._cluster_ = Cluster(self._cluster_.actors, self._buffers_.in_parts, ratio)
+            self._send_updates_when_collected_()
         except BaseException:
             self.close()
             raise
@@ -168,7 +183,7 @@ class ShardedReplay(Paced):
 
         Raises:
             ValidationError: A shard has refused a write that no writer has raised yet.
-            TimeoutError: The wait outlasted `timeout`. The call can be made again.
+            TimeoutError: There was no progress for `timeout` seconds. The call can be made again.
         """
         batch_size, local = check_count("batch_size", batch_size), self._local_
         with local.lock:
@@ -189,6 +204,8 @@ class ShardedReplay(Paced):
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Set priorities to `|error| + epsilon`. They go with the next fetch.
+
+        Those that are left go when this object is collected, as at the end of a Ray task.
 
         Args:
             ids: `[B]` or `[B, T]` ids that `sample_batch` gave. Rows that are gone are skipped.
@@ -237,6 +254,7 @@ class ShardedReplay(Paced):
                 ray.wait(replies, num_returns=len(replies), timeout=1)  # Else Ray logs a failure.
             for actor in self._cluster_.actors:
                 connected().kill(actor)
+        self._local_.updates.clear()
         self._cluster_, self._local_ = Cluster(()), _Local()
 
     def __enter__(self) -> ShardedReplay:
@@ -250,6 +268,10 @@ class ShardedReplay(Paced):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_local_": _Local(state["_local_"])})
+        self._send_updates_when_collected_()
+
+    def _send_updates_when_collected_(self) -> None:
+        when_collected(self, _send_updates, self._local_.updates, self._cluster_, self.timeout)
 
     def _request_(self, batch_size: int, wait: bool) -> list[list[Any]]:
         """Ask for the next batches. Without `wait`, that is none if rows or ratio fall short."""
@@ -326,12 +348,9 @@ class ShardedReplay(Paced):
 
     def _survey_(self, sampler_state: bytes = b"", needed: int = 0) -> list[Status]:
         """Send the priorities that are waiting, and ask every shard how it stands."""
-        local, call, updates = self._local_, self._cluster_.call, {}
+        local, call = self._local_, self._cluster_.call
         with local.lock:
-            if local.updates:
-                ids, errors = map(np.concatenate, zip(*local.updates, strict=True))
-                updates = {i: (own, errors[rows]) for i, rows, own in route(ids, self.shards)}
-                local.updates = []
+            updates = _take_updates(local.updates, self.shards)
             shards = range(self.shards)
             replies = [call(i, "status", updates.get(i), 0, sampler_state, needed) for i in shards]
             statuses: list[Status] = fetch(replies, self.timeout)

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch, new_token
+from rlparts.integrations.ray.cluster import (
+    Cluster,
+    Unanswered,
+    connected,
+    fetch,
+    new_token,
+    when_collected,
+)
 from rlparts.integrations.ray.shard import Status, Ticket, ray
 from rlparts.replay.forms import is_tensor
 from rlparts.validation import ValidationError
@@ -61,6 +68,8 @@ class Sender:
             payload = head, [array.tobytes() for array in arrays]
         else:
             payload = connected().put((head, arrays))
+        if not self._sent:
+            when_collected(self, cluster.call, self._shard, "release", str(self._name))
         # Counted first: after Ctrl-C a number may be skipped, but none may name two writes.
         self._sent, self._rows_allowed = self._sent + 1, self._rows_allowed - write.rows
         self._pending.append(self._post(self._sent - 1, payload))

@@ -60,6 +60,7 @@ class Status(NamedTuple):
     inserted: int
     sampled: int
     lost: int
+    writers: int  # Those that have written, and are not known to have left.
     refusal: str  # Why it refused a write, if no caller has been told yet.
 
 
@@ -111,6 +112,7 @@ class Shard:
         view = getattr(self._buffer, "view", None)  # With no length, T differs between parts.
         self._in_parts = draws_in_parts(self._buffer) and (view is None or view.length is not None)
         self._refusals: dict[str, str] = {}  # By writer.
+        self._writers: set[str] = set()
         self._copies: Counter[str] = Counter()
         self._sampler_state, self._wanted = b"", 0
 
@@ -154,7 +156,7 @@ class Shard:
         sizes = len(buffer), self._count_drawable(), self._wanted
         counts = len(journal.starts), journal.issued, journal.inserted, journal.sampled
         refusal = next(iter(self._refusals.values()), "")
-        return Status(*sizes, mass, highest, *counts, journal.lost, refusal)
+        return Status(*sizes, mass, highest, *counts, journal.lost, len(self._writers), refusal)
 
     def write(self, ticket: Ticket, payload: tuple[bytes, list[Any]]) -> bool:
         """Store a pickled `Write` once. Gives False if it came before its turn, and must return."""
@@ -163,6 +165,7 @@ class Shard:
         turn = max(ticket.oldest, receipts[-1].number + 1 if receipts else 0)
         if ticket.number != turn:  # After a crash, Ray sends calls again in any order.
             return ticket.number < turn
+        self._writers.add(writer)
         try:
             write = pickle.loads(payload[0], buffers=payload[1])
             self._check_classes(
@@ -180,8 +183,13 @@ class Shard:
         # A writer that has no row left has no episode to continue, and may well be gone.
         while writes[idle := next(iter(writes))][-1].next_id < self._buffer.stored_ids().start:
             del writes[idle]
-            self._receiver.release(idle)
+            self.release(idle)
         return True
+
+    def release(self, writer: str) -> None:
+        """Note that a writer has left, and give its streams to the next."""
+        self._writers.discard(writer)
+        self._receiver.release(writer)
 
     def forget_refusals(self, writer: str | None) -> None:
         """Note that this writer has raised its refusal, or with None that a learner has."""
