@@ -26,6 +26,7 @@ from rlparts import (
     NStep,
     Prioritized,
     ReplayBuffer,
+    RootNoiseMixer,
     Sampler,
     Sequences,
     Sparse,
@@ -209,6 +210,28 @@ def test_a_restart_keeps_the_ratio_and_forgets_writes_that_the_checkpoint_lacks(
         journal._file.close()
     assert new.writes == {"writer": [(0, 5)]}
     assert (new.inserted, new.sampled, new.lost) == (8, 3, 3)
+
+
+def test_the_journal_saves_where_an_open_file_cannot_be_replaced(tmp_path, monkeypatch):
+    def replace_unless_open(source, target):
+        if not journal._file.closed or disk_is_full:
+            raise PermissionError(target)
+        replace(source, target)
+
+    path, replace = tmp_path / "journal", os.replace
+    journal = Journal(path, "run", 0, restarted=False)
+    monkeypatch.setattr(os, "replace", replace_unless_open)
+    disk_is_full = True
+    with pytest.raises(PermissionError):
+        journal.commit()
+    journal.note(3)
+    disk_is_full = False
+    journal.commit()
+    journal.note(5)
+    journal._file.close()
+    restarted = Journal(path, "run", 0, restarted=True)
+    restarted._file.close()
+    assert restarted.lost == 5
 
 
 # Draws
@@ -710,6 +733,70 @@ def test_samples_per_insert_holds_each_side_to_the_other(make):
     second.flush()
     replay.prefetch = 4
     assert learn() == 6
+
+
+def test_a_slow_warm_up_is_waited_for_and_a_timeout_counts_rows_and_writers(make):
+    replay = make(shards=1, min_rows=40)
+    writer = replay.writer()
+    write(replay, 0, [0])
+    writer.append({"x": 0})
+    writer.flush()
+    replay.timeout = 1
+    with pytest.raises(TimeoutError, match="2 rows have come, and 1 writers are alive"):
+        replay.sample_batch(1)
+
+    def trickle():
+        for x in range(38):
+            time.sleep(0.05)
+            writer.append({"x": x})
+
+    thread = threading.Thread(target=trickle)
+    thread.start()
+    assert len(replay.sample_batch(40).ids) == 40
+    thread.join()
+
+
+def test_the_streams_of_a_task_that_has_ended_go_to_the_next(make):
+    @ray.remote
+    def play(writer):
+        with writer:
+            writer.append_batch(walk(0, 50), streams=0)
+
+    view = Sequences(64, across_episodes=True, pad=False)
+    replay = make(partial(EpisodeBuffer, 1000, view=view), shards=1)
+    for _ in range(12):
+        ray.get(play.remote(replay.writer()))
+    assert len(replay.sample_batch(600 - 3 * 63).ids) == 411  # So they took three streams at most.
+
+
+def test_the_last_priorities_of_a_task_are_applied_with_no_flush(make):
+    @ray.remote
+    def learn(replay):
+        batch = replay.sample_batch(64)
+        replay.update_priorities(batch.ids, batch.data["x"])
+
+    replay = make(prioritized(), prefetch=8)
+    write(replay, 0, [1, 2])
+    write(replay, 1, [4])
+    ray.get(learn.remote(replay))
+    assert by_value(replay)[1] == {1: 1, 2: 2, 4: 4}
+
+
+def test_subclasses_have_every_ordinary_private_name_to_themselves(make):
+    assert [name for name in dir(make(shards=1)) if name[0] == "_" and name[-1] != "_"] == []
+
+
+def test_a_seeded_mixer_gives_each_task_its_own_noise_and_the_same_on_the_next_run(cluster):
+    @ray.remote
+    def noise(mixer):
+        return tuple(mixer.explore(np.full(5, 0.2), np.ones(5, bool)).tolist())
+
+    def run():
+        mixer = RootNoiseMixer(seed=0)
+        return ray.get([noise.remote(mixer) for _ in range(4)])
+
+    first = run()
+    assert len(set(first)) == 4 and run() == first
 
 
 class Flood:

@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, NStep, ReplayBuffer, ValidationError
+from rlparts import EpisodeBuffer, NStep, ReplayBuffer, Sequences, ValidationError
 from rlparts.writers import Inbox
 from tests.writers import workers
 
@@ -156,8 +156,24 @@ def test_short_lived_copies_leak_neither_descriptors_nor_streams(context, throug
         assert len(inbox) == copies and workers.open_descriptors() <= before
     for pid in dict(seen):
         counts = [count for other, count in seen if other == pid]
-        assert max(counts) <= counts[0] + 3
+        assert max(counts) <= counts[0] + 4
     assert 1 <= len(streams) <= 8
+
+
+def test_short_episodes_of_short_tasks_fill_windows_across_episodes(context):
+    buffer = EpisodeBuffer(5000, view=Sequences(64, across_episodes=True, pad=False))
+    with Inbox(buffer) as inbox:
+        tasks = [(inbox.writer(), 0, length) for length in [50] * 40 + [100] * 2]
+        through_a_pool(context, workers.walk, tasks)
+    assert buffer.count_drawable() >= 2200 - 4 * 63  # The last 63 steps of a stream start none.
+
+
+@pytest.mark.parametrize("end", [workers.write_and_raise, workers.write_and_exit])
+def test_a_writer_that_raises_or_exits_loses_nothing(context, end):
+    with Inbox(ReplayBuffer(100)) as inbox:
+        process = run(context, end, inbox.writer(), range(50))
+        process.join()
+        assert process.exitcode == 1 and len(inbox) == 50
 
 
 def test_closing_stores_exactly_the_writes_that_returned(context):

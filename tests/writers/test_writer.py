@@ -10,7 +10,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import pytest
@@ -249,14 +249,33 @@ def test_an_episode_that_was_open_in_a_checkpoint_is_not_continued(tmp_path):
     assert lengths(buffer) == [2, 1, 1]
 
 
-def test_no_window_runs_from_one_writer_into_the_next():
+def test_to_a_window_across_episodes_the_next_writer_is_one_more_reset():
     buffer = EpisodeBuffer(6, view=Sequences(4, across_episodes=True))
     for workers in range(3), range(3, 9):
         with Inbox(buffer) as inbox:
             for worker in workers:
                 walk(inbox.writer(), worker, 2)
                 inbox.flush()
-        assert buffer.get(buffer.stored_ids()).mask.sum(1).tolist() == [2, 1] * 3
+        assert buffer.get(buffer.stored_ids()).mask.sum(1).tolist() == [4, 4, 4, 3, 2, 1]
+        assert [len(episode.ids) for episode in buffer.episodes()] == [2, 2, 2]
+
+
+def test_writers_with_many_streams_use_none_up_and_later_ones_keep_to_the_lowest():
+    buffer, zeros = EpisodeBuffer(2**21, view=Sequences(2, across_episodes=True)), np.zeros(4096)
+    with Inbox(buffer) as inbox:
+        for _ in range(260):  # With new streams for each, they would be more than a buffer has.
+            inbox.writer().append_batch(Step(zeros, zeros, zeros, zeros + 1, zeros == 0))
+        for _ in range(3):
+            inbox.writer().append(Step(0.0, 0.0, 0.0, 1.0, True))
+        assert len(inbox) == 260 * 4096 + 3
+    assert buffer.get(buffer.stored_ids()[-3:]).mask.sum(1).tolist() == [2, 2, 1]
+
+
+def test_subclasses_have_every_ordinary_private_name_to_themselves():
+    with Inbox(ReplayBuffer(5)) as inbox:
+        for instance in inbox, inbox.writer():
+            names = set(dir(instance)) - set(dir(Generic))
+            assert [name for name in names if name[0] == "_" and name[-1] != "_"] == []
 
 
 def test_a_rollout_that_is_taken_for_as_many_envs_is_refused_if_the_view_follows_links():

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 import tempfile
 import time
 
@@ -56,6 +57,18 @@ def write_and_die(writer, transitions):
     for transition in transitions:
         writer.append(transition)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def write_and_raise(writer, transitions):
+    for transition in transitions:
+        writer.append(transition)
+    raise ZeroDivisionError
+
+
+def write_and_exit(writer, transitions):
+    for transition in transitions:
+        writer.append(transition)
+    sys.exit(1)
 
 
 def write_until_refused(writer, results, pause=0.0):
