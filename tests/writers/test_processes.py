@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, NStep, ReplayBuffer, Sequences, ValidationError
+from rlparts import EpisodeBuffer, NStep, ReplayBuffer, Sequences, Step, ValidationError
 from rlparts.writers import Inbox
 from tests.writers import workers
 
@@ -246,3 +246,25 @@ def test_record_works_inside_the_factories_of_an_async_vector_env(context):
         sorted(e.data.obs.tolist() for e in b.episodes()) for b in (inbox.buffer, oracle)
     )
     assert ours == theirs and len(ours) > 4
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_pool_task_for_each_step_is_an_error_unless_its_episodes_are_meant(context, ends):
+    buffer = EpisodeBuffer(1000, view=NStep(3, gamma=1))
+    with Inbox(buffer) as inbox, context.Pool(2) as pool:
+        for at in range(100):
+            pool.apply(workers.take_step, (inbox.writer(), at, ends))
+    if ends:
+        assert buffer.stats().episodes == len(buffer.sample(100)) == 100
+    else:
+        with pytest.raises(ValidationError, match="keep the writer"):
+            buffer.sample_batch(8)
+
+
+def test_a_writer_refuses_a_rollout_of_many_envs_without_streams():
+    obs = np.arange(1500.0)
+    steps = Step(obs[:-500], obs[500:], obs[500:], obs[500:], np.zeros(1000, bool))
+    with Inbox(EpisodeBuffer(2000, view=NStep(3, gamma=1))) as inbox:
+        with pytest.raises(ValidationError, match="`streams`"):
+            inbox.writer().append_batch(steps)
+        assert len(inbox) == 0

@@ -118,3 +118,9 @@ def play(writer, seed):
         obs, _, terminated, truncated, _ = env.step(0)
         if terminated or truncated:
             return played
+
+
+def take_step(writer, at, ends):
+    writer.append(step(0, at))
+    if ends:
+        writer.end_episode()

@@ -29,7 +29,7 @@ class _StreamPool:
         return stream
 
     def take_back(self, buffer: Any, stream: int) -> None:
-        buffer.end_episode(stream)
+        buffer._abandon_(stream)
         with self._lock:
             heapq.heappush(self._returned, stream)
 

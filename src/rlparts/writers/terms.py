@@ -18,7 +18,6 @@ from rlparts.validation import Array, ValidationError, describe, invalid
 from rlparts.writers.write import Write
 
 _BULK_CALLS = "extend", "append_batch", "append_episode"
-_ENVS_EXAMINED = 256
 
 
 class _Prioritization(NamedTuple):
@@ -146,7 +145,7 @@ class Rehearsal:
         The real buffer cannot tell, since it is given the streams of every write.
         """
         if rows > self._most_envs and self._terms.follows_links:
-            buffer = EpisodeBuffer(min(rows, _ENVS_EXAMINED), view=NStep(2, 1), spec=self._spec)
+            buffer = EpisodeBuffer(rows, view=NStep(2, 1), spec=self._spec)
             try:
                 ids = buffer.append_batch(steps)
             except ValidationError:
