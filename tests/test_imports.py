@@ -11,11 +11,12 @@ import pytest
 import rlparts
 
 SOURCE = Path(rlparts.__file__).parent
-BASE = {"validation", "subclassing", "randomness", "nest"}
+BASE = {"validation", "subclassing", "randomness", "nest", "saving"}
 FOR_TYPING = {"typing_extensions"}  # Never at run time, as the test after this one shows.
 MAY_IMPORT = {
     "validation": set(),
-    "subclassing": {"validation", "randomness"},
+    "subclassing": {"validation", "randomness", "saving"},
+    "saving": {"validation", "randomness", "nest", "saving"},
     "randomness": {"validation"},
     "nest": {"validation"},
     "targets": BASE,

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from rlparts.episodes.step import Step
     from rlparts.episodes.views import NStep, NStepRow, SequenceRow, Sequences, View
     from rlparts.episodes.window import Window
-    from rlparts.replay.batch import Batch
     from rlparts.replay.buffer import ReplayBuffer
     from rlparts.replay.columns import Bits, Column, Compressed, Sparse
+    from rlparts.replay.contents import Batch
     from rlparts.replay.mixture import Mixture
     from rlparts.replay.samplers import Prioritized, Sampler, Uniform
     from rlparts.replay.stats import Stats
@@ -86,7 +86,7 @@ _NAMES_BY_MODULE = {
     "episodes.step": "Step",
     "episodes.views": "NStep NStepRow SequenceRow Sequences View",
     "episodes.window": "Window",
-    "replay.batch": "Batch",
+    "replay.contents": "Batch",
     "replay.buffer": "ReplayBuffer",
     "replay.columns": "Bits Column Compressed Sparse",
     "replay.mixture": "Mixture",

@@ -15,9 +15,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.validation import MAX_DEPTH, describe, invalid
+from rlparts.validation import MAX_DEPTH, Shape, describe, invalid
 
-KindOf = Callable[[str, Any], type[Any] | None]
+KindOf = Callable[[str, Any], type | None]
 
 MAX_NODES = 4096
 PIN_OBJECT = "If this field is ragged, sometimes None or not numbers, pin it to object in `spec`."
@@ -28,7 +28,7 @@ class Node:
     """A container of class `kind`, or a field if `kind` is None. The root's path is empty."""
 
     path: str
-    kind: type[Any] | None = None
+    kind: type | None = None
     keys: tuple[Any, ...] = ()
     children: tuple[Node, ...] = ()
 
@@ -57,8 +57,8 @@ class Node:
             expected = "None" if self.kind is NoneType else f"a {self.kind.__name__}"
             raise invalid(name_of(self.path), f"{expected}, as before", describe(value), PIN_OBJECT)
         keys = keys_of(value)
-        if keys != self.keys and (odd := set(keys) ^ set(self.keys)):
-            key = min(odd, key=str)
+        if keys != self.keys and set(keys) != set(self.keys):
+            key = min(set(keys) ^ set(self.keys), key=str)
             fault = ("this field", "none") if key in self.keys else ("no such field", "one")
             remedy = "No field can be missing or extra, unless `spec` pins its container to object."
             raise invalid(join(self.path, key), *fault, remedy)
@@ -70,6 +70,10 @@ class Node:
             return [value]
         pairs = zip(self.children, self.unpack(value, batch), strict=True)
         return [leaf for child, part in pairs for leaf in child.flatten(part, batch)]
+
+    def leaves(self, value: Any, batch: bool = False) -> dict[str, Any]:
+        """Return the value of each field under this node, by path."""
+        return dict(zip(self.field_paths(), self.flatten(value, batch), strict=True))
 
     def map(self, function: Callable[..., Any], *nests: Any) -> Any:
         """`map_leaves`, for nests that are known to have this structure."""
@@ -84,20 +88,8 @@ class Node:
             return leaf(self.path)
         return pack(self.kind, self.keys, [child.build(leaf) for child in self.children])
 
-    def to_state(self) -> Any:
-        children = [child.to_state() for child in self.children]
-        return self.kind and {"kind": self.kind, "keys": list(self.keys), "children": children}
 
-    @classmethod
-    def from_state(cls, state: Any, path: str = "") -> Node:
-        if state is None:
-            return Node(path)
-        pairs = zip(state["keys"], state["children"], strict=True)
-        children = tuple(cls.from_state(child, join(path, key)) for key, child in pairs)
-        return Node(path, state["kind"], tuple(state["keys"]), children)
-
-
-def batch_kind(path: str, part: Any) -> type[Any] | None:
+def batch_kind(path: str, part: Any) -> type | None:
     """A `KindOf` for batches, where a list below the top level holds the rows of one field."""
     if part is None:
         return NoneType
@@ -106,8 +98,7 @@ def batch_kind(path: str, part: Any) -> type[Any] | None:
 
 def leaves(nest: Any, kind_of: KindOf = batch_kind) -> dict[str, Any]:
     """Give the leaves of `nest` by path."""
-    root = Node.of(nest, kind_of)
-    return dict(zip(root.field_paths(), root.flatten(nest, batch=True), strict=True))
+    return Node.of(nest, kind_of).leaves(nest, batch=True)
 
 
 def map_leaves(function: Callable[..., Any], *nests: Any, kind_of: KindOf = batch_kind) -> Any:
@@ -142,7 +133,7 @@ def name_of(path: str) -> str:
     return path or "transition"
 
 
-def attribute_names(kind: type[Any]) -> tuple[str, ...] | None:
+def attribute_names(kind: type) -> tuple[str, ...] | None:
     """The fields of a named tuple, dataclass or attrs class; None for any other class."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
@@ -172,7 +163,7 @@ def defaults_of(kind: type[Any]) -> dict[str, Any]:
     return defaults
 
 
-def container_kind(value: Any) -> type[Any] | None:
+def container_kind(value: Any) -> type | None:
     """The class that `value` is rebuilt as, if it is a container."""
     if attribute_names(type(value)) is not None:  # First, as chex's dataclasses are mappings too.
         return type(value)
@@ -181,7 +172,7 @@ def container_kind(value: Any) -> type[Any] | None:
     return next((kind for kind in (list, tuple) if isinstance(value, kind)), None)
 
 
-def list_shape(path: str, value: Any, depth: int = 0) -> tuple[int, ...] | None:
+def list_shape(path: str, value: Any, depth: int = 0) -> Shape | None:
     """The shape of a number or of a regular list of numbers; None for anything else."""
     if not isinstance(value, list):
         return () if isinstance(value, (int, float, np.integer, np.floating, np.bool_)) else None
@@ -198,7 +189,7 @@ def keys_of(container: Any) -> tuple[Any, ...]:
     return tuple(container if isinstance(container, Mapping) else range(len(container)))
 
 
-def pack(kind: type[Any], keys: tuple[Any, ...], values: list[Any]) -> Any:
+def pack(kind: type, keys: tuple[Any, ...], values: list[Any]) -> Any:
     """Build a container without its `__init__`, whose converters and checks are not for batches."""
     if issubclass(kind, tuple):
         return tuple.__new__(kind, values)
@@ -225,7 +216,7 @@ def values_of(container: Any, keys: tuple[Any, ...]) -> list[Any]:
         raise invalid(type(container).__name__, "a value in each field", str(error)) from None
 
 
-def _family(kind: type[Any], batch: bool) -> object:
+def _family(kind: type, batch: bool) -> object:
     """Kinds that stand in for each other. A class goes by name, as notebooks redefine them."""
     if kind in (list, tuple):
         return list if batch else kind

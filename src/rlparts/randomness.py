@@ -1,9 +1,9 @@
-"""Random streams that no two workers repeat by accident.
+"""Random generators that no two workers repeat by accident.
 
 | built with  | sent to a worker                      | `pickle`, `deepcopy` | `restore`         |
 |-------------|---------------------------------------|----------------------|-------------------|
 | no seed     | fresh entropy                         | fresh entropy        | left alone        |
-| a seed      | its own stream, the same on every run | exact                | exact, if its own |
+| a seed      | its own numbers, the same on each run | exact                | exact, if its own |
 | a generator | left alone, as it is the caller's     | exact                | exact             |
 
 A fork, `multiprocessing`, joblib and cloudpickle all count as sending.
@@ -15,13 +15,12 @@ import inspect
 import os
 import re
 import weakref
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.random import PCG64, Generator, SeedSequence
 
-from rlparts.validation import check_count
+from rlparts.validation import State, check_count
 
 Seed: TypeAlias = int | np.integer[Any] | SeedSequence | Generator | None
 
@@ -29,10 +28,10 @@ Seed: TypeAlias = int | np.integer[Any] | SeedSequence | Generator | None
 _OUR_BRANCH = 0x726C7061
 # The modules whose picklers send to workers. Libraries bring their own copies of cloudpickle.
 _SENDERS = re.compile(r"\b(cloudpickle|multiprocessing\.reduction|joblib\.pool)\b")
-_alive: weakref.WeakSet[Stream] = weakref.WeakSet()
+_alive: weakref.WeakSet[OwnGenerator] = weakref.WeakSet()
 
 
-class Stream(Generator):
+class OwnGenerator(Generator):
     """A generator that a component made for itself, and that parts from its copies in workers.
 
     Args:
@@ -42,11 +41,11 @@ class Stream(Generator):
     def __init__(self, origin: SeedSequence | None = None) -> None:
         super().__init__(PCG64(origin))
         self.origin = origin
-        self.children = 0  # How many streams have been derived from this one.
+        self.children = 0  # How many generators have been derived from this one.
         _alive.add(self)
 
     def next_child(self) -> SeedSequence | None:
-        """The seed of the next derived stream. It draws nothing from this one."""
+        """Return the seed of the next derived generator. It draws nothing from this one."""
         if self.origin is None:
             return None
         self.children += 1
@@ -55,22 +54,15 @@ class Stream(Generator):
 
     def spawn(self, n_children: int) -> list[Generator]:
         """As `Generator.spawn`, which could not build a subclass."""
-        return [Stream(self.next_child()) for _ in range(n_children)]
+        return [OwnGenerator(self.next_child()) for _ in range(n_children)]
 
     def __reduce__(self) -> Any:
         # A pickler does not say who it is, but the module that runs it does.
         caller = getattr(inspect.currentframe(), "f_back", None)  # None under `atexit`.
         module = caller.f_globals.get("__name__", "") if caller else ""
         if self.origin is None or _SENDERS.search(module):
-            return Stream, (self.next_child(),)
+            return to_generator, (self.next_child(),)
         return from_state, (to_state(self),)
-
-
-def resumed(origin: SeedSequence, state: Mapping[str, Any], children: int = 0) -> Stream:
-    """The stream that started from `origin`, and has come to `state`."""
-    stream = Stream(origin)
-    stream.bit_generator.state, stream.children = state, children
-    return stream
 
 
 def to_generator(seed: Seed) -> Generator:
@@ -78,19 +70,14 @@ def to_generator(seed: Seed) -> Generator:
     if isinstance(seed, Generator):
         return seed
     if seed is None or isinstance(seed, SeedSequence):
-        return Stream(seed)
-    return Stream(SeedSequence(check_count("seed", seed, 0, 2**128)))
+        return OwnGenerator(seed)
+    return OwnGenerator(SeedSequence(check_count("seed", seed, 0, 2**128)))
 
 
-def spawn(rng: Generator, count: int) -> list[Generator]:
-    """Give `count` streams that are independent of `rng`, of each other and of earlier ones."""
-    return list(rng.spawn(count))
-
-
-def to_state(rng: Generator) -> dict[str, Any]:
-    """What a checkpoint keeps of a generator, as plain data."""
+def to_state(rng: Generator) -> State:
+    """Return what a checkpoint keeps of a generator, as plain data."""
     state = dict(rng.bit_generator.state)
-    if isinstance(rng, Stream) and rng.origin is not None:
+    if isinstance(rng, OwnGenerator) and rng.origin is not None:
         entropy = np.array(rng.origin.entropy, object).ravel()
         state["lineage"] = {
             "entropy": [int(word) for word in entropy],
@@ -100,12 +87,15 @@ def to_state(rng: Generator) -> dict[str, Any]:
     return state
 
 
-def from_state(state: Mapping[str, Any]) -> Generator:
-    """A new generator that goes on from `to_state`. Pickles name this, and `Stream`."""
+def from_state(state: State) -> Generator:
+    """Return a new generator that goes on from `to_state`. Pickles name this and `to_generator`."""
     bits_state = {key: value for key, value in state.items() if key != "lineage"}
-    if lineage := state.get("lineage"):
-        origin = SeedSequence(lineage["entropy"], spawn_key=lineage["key"])
-        return resumed(origin, bits_state, check_count("children", lineage["children"], 0))
+    lineage = state.get("lineage")
+    if lineage:
+        rng = OwnGenerator(SeedSequence(lineage["entropy"], spawn_key=lineage["key"]))
+        rng.bit_generator.state = bits_state
+        rng.children = check_count("children", lineage["children"], 0)
+        return rng
     kinds: dict[str, Any] = {k.__name__: k for k in np.random.BitGenerator.__subclasses__()}
     bits = kinds[state["bit_generator"]](0)
     bits.state = bits_state
@@ -120,7 +110,7 @@ def restored(rng: Generator, saved: Generator, any_seed: bool) -> Generator:
     Args:
         any_seed: Whether the file is too old to name its seed, so that every seed matches it.
     """
-    if isinstance(rng, Stream):
+    if isinstance(rng, OwnGenerator):
         if rng.origin is None or not (any_seed or _seed_of(rng) == _seed_of(saved)):
             return rng
         rng.children = getattr(saved, "children", rng.children)
@@ -136,13 +126,15 @@ def _seed_of(rng: Generator) -> tuple[Any, Any]:
 
 
 def _count_the_child() -> None:
-    for stream in list(_alive):
-        stream.next_child()
+    for generator in list(_alive):
+        generator.next_child()
 
 
 def _become_the_child() -> None:
-    for stream in list(_alive):
-        Stream.__init__(stream, stream.next_child())  # In place, for all who refer to it.
+    for generator in list(_alive):
+        OwnGenerator.__init__(
+            generator, generator.next_child()
+        )  # In place, for all who refer to it.
 
 
 if hasattr(os, "register_at_fork"):

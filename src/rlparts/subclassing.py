@@ -10,8 +10,10 @@ from types import MemberDescriptorType, NoneType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
+import numpy as np
 
-from rlparts.validation import ValidationError, invalid
+from rlparts.saving import older_formats
+from rlparts.validation import State, ValidationError, invalid
 
 if TYPE_CHECKING:
     from rlparts.randomness import Seed
@@ -32,7 +34,7 @@ class Subclassable:
     ordinary private name to subclasses.
     """
 
-    _class_body_: ClassVar[dict[str, Any]]  # The plain values in the body, before attrs read it.
+    _class_body_: ClassVar[State]  # The plain values in the body, before attrs read it.
     if TYPE_CHECKING:
         seed: Seed
 
@@ -66,19 +68,13 @@ class Subclassable:
             raise invalid(cls.__name__, "a plain or attrs subclass", "a dataclass", remedy)
         return super().__new__(cls)
 
-    def __attrs_pre_init__(self) -> None:
-        """Start a base such as `torch.nn.Module`, unless the subclass's `__init__` already has."""
-        cls: Any = type(self)
-        if _has_base_to_start(cls) and vars(self).keys() <= {"__attrs_post_init__"}:
-            super().__init__()
-
     def __attrs_post_init__(self) -> None:
         """For subclasses to override. The component is whole by the time that it is called."""
 
     def _assemble_(self) -> None:
         """Build what depends on the fields."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> State:
         slots = {
             name: getattr(self, name)
             for cls in type(self).__mro__
@@ -87,22 +83,19 @@ class Subclassable:
         }
         return vars(self) | slots
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        for name, field in _our_fields(type(self)).items():
-            if name in state:
-                continue
-            # A pickle from an earlier release has a private name without its last underscore, and
-            # lacks the fields that were added since.
-            if name.endswith("_") and name[:-1] in state:
-                state[name] = state.pop(name[:-1])
-            elif field.init and _is_plain(field.default) and not _is_set(self, name):
-                state[name] = field.converter(field.default) if field.converter else field.default
-        for name, value in state.items():
+    def __setstate__(self, state: State) -> None:
+        fields = _our_fields(type(self))
+        added = {  # A pickle from an earlier release lacks the fields that were added since.
+            name: field.converter(field.default) if field.converter else field.default
+            for name, field in fields.items()
+            if field.init and _is_plain(field.default) and name not in state
+            if not _is_set(self, name)
+        }
+        for name, value in (added | older_formats.attributes(state, fields)).items():
             object.__setattr__(self, name, value)  # Frozen fields too.
 
 
-def settings_of(instance: object) -> dict[str, Any]:
+def settings_of(instance: object) -> State:
     """The plain attributes of `instance` that are named as the parameters of its constructor.
 
     If a parameter has no such attribute, it must have gone into the others, so all are given.
@@ -113,6 +106,18 @@ def settings_of(instance: object) -> dict[str, Any]:
         values |= getattr(instance, "__dict__", {})
     plain = {name: _without_numpy(value) for name, value in values.items()}
     return {name: value for name, value in plain.items() if _is_plain(value)}
+
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    """Whether a user's function or method has a parameter of this name."""
+    function = getattr(function, "__func__", function)
+    if inspect.isfunction(function) and not hasattr(function, "__wrapped__"):
+        code = function.__code__  # `signature` would take a fifth of a whole draw.
+        return name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    try:
+        return not isinstance(function, np.ufunc) and name in inspect.signature(function).parameters
+    except ValueError:
+        return False
 
 
 def _without_numpy(value: Any) -> Any:
@@ -140,16 +145,6 @@ def _fields(cls: type) -> dict[str, Any]:
 def _our_fields(cls: Any) -> dict[str, Any]:
     bases = filter(_is_ours, reversed(cls.__mro__))
     return {name: field for base in bases for name, field in _fields(base).items()}
-
-
-@functools.lru_cache(64)
-def _has_base_to_start(cls: Any) -> bool:
-    init = super(Subclassable, cls).__init__
-    try:
-        inspect.signature(init).bind(None)
-    except (TypeError, ValueError):  # It needs arguments, so only the subclass can call it.
-        return False
-    return init is not object.__init__
 
 
 def _wrap_init(cls: Any, attrs_init: Callable[..., None]) -> Callable[..., None]:
@@ -186,9 +181,10 @@ def _wrap_setattr(cls: Any, inherited: Callable[..., None]) -> Callable[..., Non
     def assign(self: Any, name: str, value: Any) -> None:
         if name == "seed" and "rng" in fields:
             self.rng = value
-        elif field := fields.get(name):
-            if field.on_setattr is attrs.setters.frozen and _is_set(self, name):
-                raise attrs.exceptions.FrozenAttributeError
+        elif name in fields:
+            field = fields[name]
+            if field.on_setattr and _is_set(self, name):
+                value = field.on_setattr(self, field, value)
             value = field.converter(value) if field.converter else value
         elif type(self) is cls and _is_ours(cls) and name[0] != "_" and not hasattr(self, name):
             raise _unknown_attribute(self, name)
@@ -222,11 +218,11 @@ def _has_setting(part: object, name: str) -> bool:
 
 
 @functools.lru_cache(64)
-def _class_defaults(cls: Any, attrs_class: Any) -> dict[str, Any]:
+def _class_defaults(cls: Any, attrs_class: Any) -> State:
     """The values such as `epsilon = 0.5` in class bodies, by keyword of `attrs_class`."""
     fields = [field for field in attrs.fields(attrs_class) if field.init]
     keywords = {name: field.alias for field in fields for name in (field.name, field.alias)}
-    defaults: dict[str, Any] = {}
+    defaults: State = {}
     for base in reversed(cls.__mro__):
         body = vars(base).get("_class_body_", vars(base))  # A mixin has no such record.
         given = {keywords[name]: v for name, v in body.items() if name in keywords}

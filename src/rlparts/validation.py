@@ -23,6 +23,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+State = dict[str, Any]  # What a checkpoint or a pickle holds of one object.
 T = TypeVar("T")
 
 MAX_DEPTH = 32
@@ -63,7 +66,7 @@ def extremes(values: Array) -> tuple[Any, Any]:
 
 def checked(
     check: Callable[..., Any], name: str, *args: Any, fixed: bool = False, optional: bool = False
-) -> dict[str, Any]:
+) -> State:
     """Keywords for `attrs.field`: run `check` on each assignment, or if `fixed` allow none."""
 
     def convert(value: Any) -> Any:
@@ -120,7 +123,7 @@ def check_instance(name: str, value: T, kind: Any) -> T:
     return value
 
 
-def check_shape(name: str, array: Array, shape: tuple[int, ...], remedy: str = "") -> Array:
+def check_shape(name: str, array: Array, shape: Shape, remedy: str = "") -> Array:
     """Accept exactly this shape: nothing is broadcast."""
     if array.shape != shape:
         raise invalid(name, f"shape {shape}", f"shape {array.shape}", remedy)
@@ -206,7 +209,7 @@ def as_floats(name: str, value: Any) -> Array:
     return as_array(name, value).astype(np.float64, copy=False)
 
 
-def as_mask(name: str, value: Any, shape: tuple[int, ...] | None = None) -> Array:
+def as_mask(name: str, value: Any, shape: Shape | None = None) -> Array:
     """Accept booleans, or numbers that are all 0 or 1, as booleans."""
     if type(value) is list and value and type(value[0]) in (int, bool):
         with suppress(TypeError, ValueError):  # `bytes` reads small integers faster than NumPy.

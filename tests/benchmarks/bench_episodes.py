@@ -100,12 +100,14 @@ def atari_buffer(steps, count, capacity=ATARI_ROWS, streams=8, **frames):
 
 def bare_frames(buffer, size):
     """Take the same frames, with their references looked up beforehand."""
-    ((store, _, arrays),), draws = buffer._contents_._parts().frames, []
-    successor = buffer._contents_.linked().next_in_episode
+    (store,), draws = buffer._contents_.storage.layout.frame_stores, []
+    arrays = store.arrays
+    buffer._contents_.links.catch_up()
+    successor = buffer._contents_.links.next_in_episode
     for _ in range(8192 // size):
         slots = buffer.sample_batch(size).ids % buffer.capacity
         draws.append([arrays[0][slots], arrays[1][successor[successor[slots]]]])
-    turns, frames = itertools.cycle(draws), store.pages.pool.units()
+    turns, frames = itertools.cycle(draws), store.pages.arena.units()
     return lambda: [frames.take(references, 0) for references in next(turns)]
 
 

@@ -105,8 +105,9 @@ def compressed_game(game, rows=ATARI_ROWS):
 
 def bare_decompression(buffer):
     """Unpack the distinct frames of a batch, with everything else prepared."""
-    ((store, _, arrays),), draws = buffer._contents_._parts().frames, []
-    pages, pool = store.pages, store.pages.pool
+    (store,), draws = buffer._contents_.storage.layout.frame_stores, []
+    arrays = store.arrays
+    pages, pool = store.pages, store.pages.arena
     for _ in range(100):
         slots = buffer.sample_batch(32).ids % buffer.capacity
         references = np.unique([array[slots] for array in arrays]).tolist()

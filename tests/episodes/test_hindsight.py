@@ -57,7 +57,7 @@ def test_goals_are_uniform_over_the_stored_steps(strategy, lowest):
     counts = np.bincount(obs["desired_goal"][obs["achieved_goal"] == 97])
     assert np.flatnonzero(counts).tolist() == [0, *range(lowest, 101)]
     assert_frequencies(counts[counts > 0], [0.2] + [0.8 / (101 - lowest)] * (101 - lowest))
-    assert len(buffer._contents_._reader._index._episodes[0]) < 20  # Evicted ids do not pile up.
+    assert len(buffer._contents_._relabeler._episodes[0]) < 20  # Evicted ids do not pile up.
 
 
 def test_get_gives_the_stored_goals():

@@ -8,8 +8,8 @@ import types
 import pytest
 
 from rlparts import ValidationError
-from rlparts.replay import atomic_file
-from rlparts.replay.atomic_file import replacing, resolve
+from rlparts.saving import atomic_file
+from rlparts.saving.atomic_file import replacing, resolve
 
 fcntl = pytest.importorskip("fcntl")
 

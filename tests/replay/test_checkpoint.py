@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Uniform, ValidationError
-from rlparts.replay.atomic_file import replacing
+from rlparts.saving.atomic_file import replacing
 from tests.helpers import assert_same, filled, snapshot
 from tests.replay.test_subclassing import Counting
 

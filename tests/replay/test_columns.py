@@ -127,7 +127,7 @@ def test_the_pool_stays_flat_over_ten_laps_with_write_back(column, on_disk, tmp_
         ids = buffer.sample_batch(size, rng).ids
         buffer.update(ids, {"policy": (rows := policies())})
         expected[ids % capacity] = rows
-        peaks[lap] = max(peaks[lap], buffer._contents_.storage.layout.pool.used)
+        peaks[lap] = max(peaks[lap], buffer._contents_.storage.layout.arena.used)
     ids = np.array(buffer.stored_ids())
     assert_identical(buffer.get(ids)["policy"], expected[ids % capacity])
     assert peaks[5:].max() < 1.05 * peaks[1:5].max()
@@ -138,10 +138,10 @@ def test_the_pool_stays_flat_over_ten_laps_with_write_back(column, on_disk, tmp_
 def test_write_back_alone_does_not_grow_the_pool(column):
     rng, buffer = np.random.default_rng(0), ReplayBuffer(200, spec={"x": column})
     buffer.append_batch({"x": rng.random((200, 100))})
-    full = buffer._contents_.storage.layout.pool.used
+    full = buffer._contents_.storage.layout.arena.used
     for _ in range(400):
         buffer.update(rng.integers(200, size=5), {"x": rng.random((5, 100))})
-    assert buffer._contents_.storage.layout.pool.used < 1.25 * full
+    assert buffer._contents_.storage.layout.arena.used < 1.25 * full
 
 
 class Scaled(Column):

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import threading
+import typing
 
 import attrs
 import numpy as np
@@ -181,7 +182,7 @@ def test_a_subclass_can_hold_its_own_lock_around_append():
 def test_every_private_name_of_a_class_to_subclass_ends_with_an_underscore():
     kinds = [kind for name in rlparts.__all__ if isinstance(kind := getattr(rlparts, name), type)]
     kinds = [kind for kind in kinds if not issubclass(kind, tuple) and kind is not rlparts.Window]
-    names = {name for kind in kinds for name in dir(kind)}
+    names = {name for kind in kinds for name in dir(kind)} - set(dir(typing.Generic))
     names |= {field.name for kind in kinds if attrs.has(kind) for field in attrs.fields(kind)}
     assert [name for name in names if name.startswith("_") and not name.endswith("_")] == []
 

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rlparts.replay import sum_tree
+from rlparts.replay import priorities
 from tests.safety import calls
 from tests.safety.oracle import KINDS
 
@@ -72,7 +72,7 @@ def trial(kind, prepare, handler_name, folder, rng):
 
 
 def main(count=5000, seed=0):
-    sum_tree._TOP_SIZE = 1  # So that a few priorities make a whole tree.
+    priorities._TOP_SIZE = 1  # So that a few priorities make a whole tree.
     os.fsync = lambda descriptor: None  # Or most signals in a save would land while it waits.
     rng, faults = random.Random(seed), collections.Counter()
     with tempfile.TemporaryDirectory() as folder:

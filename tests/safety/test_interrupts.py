@@ -14,7 +14,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from rlparts.replay import sum_tree
+from rlparts.replay import priorities
 from tests.safety import calls, tracing
 from tests.safety.oracle import KINDS
 
@@ -39,7 +39,7 @@ each_call = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def small_and_quick(monkeypatch):
-    monkeypatch.setattr(sum_tree, "_TOP_SIZE", 1)  # So that a few priorities make a whole tree.
+    monkeypatch.setattr(priorities, "_TOP_SIZE", 1)  # So that a few priorities make a whole tree.
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Frames, Prioritized, ReplayBuffer, Step
-from rlparts.replay import encoding
+from rlparts.saving import state
 from tests.safety import calls
 from tests.safety.oracle import KINDS, lock_is_free
 from tests.safety.test_workers import beside, filled, numbers, step
@@ -111,7 +111,7 @@ def test_a_failed_dump_leaves_the_lock_free_while_its_traceback_lives(
     kind, cause, dump, monkeypatch
 ):
     """A notebook keeps the last traceback, and so does `failure` here."""
-    monkeypatch.setattr(encoding, "CHUNK_BYTES", 8)  # As many pieces as a large buffer has.
+    monkeypatch.setattr(state, "CHUNK_BYTES", 8)  # As many pieces as a large buffer has.
     on_sample = (lambda data, rng: data) if cause == "option" else None
     buffer = filled(kind, capacity=400, on_sample=on_sample, spec={"action": object})
     buffer.update([0], {"action": [(lambda: None) if cause == "row" else None]})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,33 +24,14 @@ class Slots(NamedTuple):
         return cls(np.arange(start, start + count), slice(start, start + count))
 
 
-class Arrangement(Protocol):
-    """N steps of S streams. Arrays of N values go by the order of `slots`."""
-
-    @property
-    def slots(self) -> Slots: ...
-
-    @property
-    def streams(self) -> Array:
-        """`[S]`, each stream once."""
-
-    @property
-    def firsts(self) -> Array | slice:
-        """Picks each stream's oldest step."""
-
-    @property
-    def lasts(self) -> Array | slice:
-        """Picks each stream's newest step."""
-
-    def before_each(self, values: Array, carried: Array) -> Array:
-        """For each step, the value of the one before it. `carried` has those of earlier steps."""
-
-    def places(self, continues: Array, carried: Array) -> Array:
-        """Each step's place in its episode. A stream's first is at `carried`, if it continues."""
-
-
 class ByStream:
-    """Any steps, sorted by stream and then by age."""
+    """Any N steps of S streams, sorted by stream and then by age. `[N]` arrays go in that order.
+
+    Attributes:
+        slots: Those of the steps.
+        streams: `[S]`, each stream once.
+        firsts, lasts: They pick each stream's oldest step, and its newest.
+    """
 
     def __init__(self, streams: Array, first_slot: int) -> None:
         if len(streams) > 256 and streams.item(streams.argmax()) < 2**16:
@@ -64,14 +45,16 @@ class ByStream:
         self.streams = streams.take(self.firsts).astype(np.intp)
 
     def before_each(self, values: Array, carried: Array) -> Array:
+        """For each step, return the value of the one before it. `carried` has those of earlier ones."""
         shifted = np.empty_like(values)
         shifted[1:] = values[:-1]
         shifted[self.firsts] = carried
         return shifted
 
-    def places(self, continues: Array, carried: Array) -> Array:
+    def timesteps(self, continues: Array, carried: Array) -> Array:
+        """Return each step's timestep. A stream's first is at `carried`, if it continues."""
         offsets = np.zeros(len(continues), np.int64)
-        offsets[self.firsts] = carried * continues[self.firsts]
+        offsets[self.firsts] = np.where(continues[self.firsts], carried, 0)
         return self.count_up(continues, offsets)
 
     def count_up(self, continues: Array, offsets: Array) -> Array:
@@ -81,28 +64,29 @@ class ByStream:
         (starts,) = afresh.nonzero()
         lengths = np.empty_like(starts)
         lengths[:-1], lengths[-1] = starts[1:] - starts[:-1], len(afresh) - starts[-1]
-        places: Array = np.arange(len(afresh)) + (offsets.take(starts) - starts).repeat(lengths)
-        return places
+        timesteps: Array = np.arange(len(afresh)) + (offsets.take(starts) - starts).repeat(lengths)
+        return timesteps
 
 
 class InTurns:
-    """Whole rounds in which `width` streams take turns. Slices do here what sorting does above."""
+    """`ByStream` for whole rounds in which `width` streams take turns, as those of a vector env do.
+
+    Slices in place of sorting take from a fifth to two fifths off a step of 64 to 1,024 envs.
+    """
 
     def __init__(self, streams: Array, first_slot: int, width: int) -> None:
-        self.slots, self.streams = (
-            Slots.run(first_slot, len(streams)),
-            streams[:width].astype(np.intp),
-        )
+        self.slots = Slots.run(first_slot, len(streams))
+        self.streams = streams[:width].astype(np.intp)
         self.firsts, self.lasts = slice(width), slice(-width, None)
 
     def before_each(self, values: Array, carried: Array) -> Array:
         return np.concatenate([carried, values[: -len(carried)]])
 
-    def places(self, continues: Array, carried: Array) -> Array:
+    def timesteps(self, continues: Array, carried: Array) -> Array:
         if len(continues) == len(carried):
-            places: Array = carried * continues
-            return places
-        places = carried + np.arange(len(continues) // len(carried))[:, None]
+            return np.where(continues, carried, 0)
+        timesteps: Array = carried + np.arange(len(continues) // len(carried))[:, None]
         if np.count_nonzero(continues) < len(continues):
-            places -= np.maximum.accumulate(places * ~continues.reshape(places.shape))
-        return places.ravel()
+            at_starts = np.where(continues.reshape(timesteps.shape), 0, timesteps)
+            timesteps -= np.maximum.accumulate(at_starts)
+        return timesteps.ravel()

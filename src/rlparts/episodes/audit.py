@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
-from rlparts.episodes.evidence import StepEvidence
 from rlparts.episodes.links import NO_STEP, UNFLAGGED_RESET, Links
-from rlparts.validation import Array, check_count, invalid
+from rlparts.validation import Array, State, check_count, invalid
 
 RUN = 8  # This many episodes in a row are an error,
 SHORT = 16  # if each ended with no flag, and has fewer steps than this.
@@ -29,7 +25,7 @@ class Audit:
         abandoned: The ids of the steps at which a writer left its episode open.
         widest_batch: The most rows in an `append_batch` without `streams` that was a vector env's.
         rollout: The last id of such a batch that held consecutive steps instead, or `NO_STEP`.
-        due: Until the ring's `next_id` reaches this, the verdict stays favourable.
+        due: No `check` can raise until the ring's `next_id` reaches this.
     """
 
     def __init__(self, links: Links) -> None:
@@ -54,21 +50,21 @@ class Audit:
         self._suspects += ids
         self.abandoned.update(ids)
 
-    def note_batch(self, evidence: StepEvidence, rows: int) -> None:
+    def note_batch(self, rows: int) -> None:
         """Judge the newest `rows` steps, which came in an `append_batch` without `streams`."""
         links, ring = self._links, self._links.ring
-        links.catch_up(evidence)
+        links.catch_up()
         slots = ring.slots_of(ring.ids[max(0, ring.count - rows) :])
         before = links.previous_on_stream[slots]
         continuing = (before != slots) & (links.next_in_episode[before] == slots)
         if 2 * np.count_nonzero(continuing) > rows:  # So the last such batch was no rollout either.
             self.widest_batch, self.rollout = rows, NO_STEP
-        elif evidence.is_rollout(slots):
+        elif links.comparer.is_rollout(slots):
             self.due, self.rollout = 0, ring.next_id - 1
         else:
             self.widest_batch = max(self.widest_batch, rows)
 
-    def check(self, evidence: StepEvidence) -> None:
+    def check(self) -> None:
         """Raise if a stream holds a run of short, unflagged episodes, or a rollout is stored."""
         ring = self._links.ring
         if self.rollout >= ring.first_id:
@@ -81,15 +77,15 @@ class Audit:
             )
         if self._links.linked > self._scanned:
             self._scan()
-        spare = 0 if self._suspects else self._spare_steps(evidence)
+        spare = 0 if self._suspects else self._spare_steps()
         if spare <= 0:
-            self._links.catch_up(evidence)
+            self._links.catch_up()
             self._scan()
             self._clear_suspects()
             spare = RUN - self._longest_run
         self.due = ring.next_id + spare
 
-    def _spare_steps(self, evidence: StepEvidence) -> int:
+    def _spare_steps(self) -> int:
         """Return how many more steps it would take to complete a run, without linking any.
 
         Linking at each draw would slow a training loop by a third. But a run grows by at most one
@@ -108,7 +104,7 @@ class Audit:
         in_turns = (
             not rest and all_streams[start - width : stop - width].tobytes() == streams.tobytes()
         )
-        if in_turns and evidence.all_continue(start - width, start, count):
+        if in_turns and self._links.comparer.all_continue(start - width, start, count):
             self._scanned = ring.next_id
             return spare
         return 0
@@ -120,7 +116,7 @@ class Audit:
             (resets,) = (links.relations[span] == UNFLAGGED_RESET).nonzero()
             if len(resets):
                 ends: Array = links.previous_on_stream[resets + span.start]
-                self._suspects += ring.ids_at(ends[links.places[ends] < SHORT - 1]).tolist()
+                self._suspects += ring.ids_at(ends[links.timesteps[ends] < SHORT - 1]).tolist()
         self._scanned = links.linked
 
     def _clear_suspects(self) -> None:
@@ -135,7 +131,7 @@ class Audit:
         """Return the last ids of the short, unflagged episodes in a row that end at `id_`."""
         links, ring, ends = self._links, self._links.ring, list[int]()
         while len(ends) < RUN and id_ >= ring.first_id:
-            length = links.places.item(id_ % ring.capacity) + 1
+            length = links.timesteps.item(id_ % ring.capacity) + 1
             if length >= SHORT or not self.ends_unflagged(id_):
                 break
             ends.append(id_)
@@ -164,13 +160,12 @@ class Audit:
         got = f"{RUN} in a row that do not, up to id {ends[0]} on stream {stream}"
         return invalid("steps", expected, got, _REMEDIES)
 
-    def to_state(self) -> dict[str, Any]:
+    def checkpoint_state(self) -> State:
         stored = sorted(id_ for id_ in self.abandoned if id_ >= self._links.ring.first_id)
         return {"widest_batch": self.widest_batch, "rollout": self.rollout, "abandoned": stored}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def restore_state(self, state: State) -> None:
         newest = self._links.ring.next_id - 1
         self.widest_batch = check_count("widest_batch", state["widest_batch"], 0)
-        # Formats 1 and 2 have neither of these.
-        self.rollout = check_count("rollout", state.get("rollout", NO_STEP), NO_STEP, newest)
-        self.abandon([check_count("abandoned", i, 0, newest) for i in state.get("abandoned", ())])
+        self.rollout = check_count("rollout", state["rollout"], NO_STEP, newest)
+        self.abandon([check_count("abandoned", i, 0, newest) for i in state["abandoned"]])

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, overload
 
 import attrs
 import numpy as np
 
-from rlparts.episodes import saved_views
 from rlparts.episodes.contents import EpisodeStats, Steps
 from rlparts.episodes.frames import Frames, each_of, to_frames
 from rlparts.episodes.hindsight import Hindsight
 from rlparts.episodes.links import MAX_STREAMS
-from rlparts.episodes.step import Step, check_step
-from rlparts.episodes.views import View, check_view
-from rlparts.episodes.whole_episode import steps_of_episode
-from rlparts.replay import bulk
-from rlparts.replay.batch import Batch, Ids
-from rlparts.replay.buffer import ReplayBuffer
-from rlparts.replay.fields import count_rows
+from rlparts.episodes.step import Step, StepLayout, check_step
+from rlparts.episodes.views import SavedView, View, check_view, describe_view, restored_view
+from rlparts.nest import Node
+from rlparts.replay.buffer import ReplayBuffer, check_many
+from rlparts.replay.contents import Batch, Ids
+from rlparts.replay.storage.fields import as_rows, count_rows
+from rlparts.replay.storage.layout import Layout
+from rlparts.replay.storage.memory import Memory
+from rlparts.replay.storage.ring import Ring
 from rlparts.validation import (
     Array,
+    State,
     as_array,
     as_integers,
     check_count,
@@ -39,6 +40,13 @@ from rlparts.validation import (
 
 def _to_view(view: View | None) -> View | None:
     return None if view is None else check_view(view)
+
+
+def _share_view(buffer: EpisodeBuffer, field: object, view: View | None) -> View | None:
+    view = _to_view(view)
+    with buffer._lock_:
+        buffer._contents_.view = view
+    return view
 
 
 @attrs.define(slots=False, eq=False, repr=False)
@@ -57,7 +65,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             end an episode. It is for those who normalise or augment before they append.
     """
 
-    view: View | None = attrs.field(default=None, kw_only=True, converter=_to_view)
+    view: View | None = attrs.field(
+        default=None, kw_only=True, converter=_to_view, on_setattr=_share_view
+    )
     frames: Frames | tuple[Frames, ...] | None = attrs.field(
         default=None, kw_only=True, converter=to_frames, on_setattr=attrs.setters.frozen
     )
@@ -69,11 +79,12 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     trust_flags: bool = attrs.field(
         default=False, kw_only=True, **checked(check_flag, "trust_flags", fixed=True)
     )
-    _first_view_: saved_views.SavedView = attrs.field(init=False, repr=False, eq=False)
+    _first_view_: SavedView = attrs.field(init=False, repr=False, eq=False)
 
-    _SHAPING_ = (*ReplayBuffer._SHAPING_, "frames", "hindsight", "trust_flags")
+    _FIELDS_ = (*ReplayBuffer._FIELDS_, "frames", "hindsight", "trust_flags")
 
     if TYPE_CHECKING:  # What a view gives can be anything, but indexing always gives steps.
+        _contents_: Steps
 
         @overload
         def __getitem__(self, index: int) -> Step: ...
@@ -84,11 +95,12 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
     def _assemble_(self) -> None:
         super()._assemble_()
-        self._contents_: Steps  # type: ignore[assignment]
-        self._first_view_ = saved_views.describe_view(self.view)
+        self._first_view_ = describe_view(self.view)
 
-    def _new_contents_(self) -> Steps:  # type: ignore[override]
-        return Steps(weakref.proxy(self))
+    def _new_contents_(self) -> Steps:
+        ring, memory, frames = Ring(self.capacity), Memory(self.scratch_dir), each_of(self.frames)
+        layout = StepLayout(ring, memory, self.spec, frames, bool(self.hindsight), self.trust_flags)
+        return Steps(layout, self.sampler.prioritization, self.view, self.hindsight)
 
     def append(self, step: Step, stream: int = 0) -> int:
         """Store a copy of `step` as the next one on `stream`, which is from 0 to 2**20 - 1.
@@ -125,19 +137,11 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             if stream:
                 raise invalid("stream", "none for a merge, which keeps its episodes", str(stream))
             return self._merge_(transitions, priorities)
-        if type(self).append is not EpisodeBuffer.append:
-            append = functools.partial(self.append, stream=stream)
-            rows, first = bulk.counted(self._contents_, bulk.check_many(transitions), priorities)
-            return bulk.append_each(self._contents_, self._lock_, append, rows, first)
-        steps: Iterable[Step] = (check_step("step", step) for step in bulk.check_many(transitions))
-        stacked = self._contents_.storage.stack(list(steps) if type(transitions) is list else steps)
-        with self._lock_, self._contents_.storage.trying():
-            contents = self._contents_
-            first = bulk.first_priorities(contents, priorities, stacked.rows)
-            ids = contents.write(
-                contents.storage.fit_stacked(stacked), np.full(stacked.rows, stream)
-            )
-            return bulk.prioritize(contents, ids, first)
+        steps: Iterable[Step] = check_many(transitions)
+        if not self._overrides_append_():
+            steps = map(functools.partial(check_step, "step"), steps)
+            steps = list(steps) if type(transitions) is list else steps
+        return self._extend_(steps, priorities, {"stream": stream})
 
     def append_batch(self, steps: Step, streams: Any = None, *, priorities: Any = None) -> Ids:
         """Store B steps that come as one `Step` of `[B, ...]` fields.
@@ -156,28 +160,21 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         named = _one_each(rows) if streams is None else _check_streams(streams, rows)
         with self._lock_:
             contents = self._contents_
-            first_id = contents.storage.ring.next_id
-            if type(self).append is not EpisodeBuffer.append:
-                ids = self._append_split_(steps, named, priorities)
-            elif priorities is None:
-                ids = contents.append_batch(steps, named)
+            first_id = contents.ring.next_id
+            if priorities is not None:
+                priorities = contents.first_priorities(priorities, rows)
+            if type(self).append is EpisodeBuffer.append:
+                ids = contents.append_batch(steps, named, priorities)
             else:
-                first = bulk.first_priorities(contents, priorities, rows)
-                ids = bulk.prioritize(contents, contents.append_batch(steps, named), first)
+                if steps.truncated is False:
+                    steps = steps._replace(truncated=np.zeros(rows, bool))
+                pairs = zip(contents.storage.layout.unbatch(steps), named.tolist(), strict=True)
+                ids = self._append_each_(
+                    lambda p: self.append(p[0], stream=p[1]), pairs, priorities
+                )
             if streams is None and rows > contents.audit.widest_batch:
-                contents.note_batch_of_envs(contents.storage.ring.next_id - first_id)
+                contents.audit.note_batch(contents.ring.next_id - first_id)
             return ids
-
-    def _append_split_(self, steps: Step, streams: Array, errors: Any) -> Ids:
-        """Send a batch through a subclass's `append`."""
-        contents = self._contents_
-        if steps.truncated is False:
-            steps = steps._replace(truncated=np.zeros(len(streams), bool))
-        pairs = list(zip(contents.storage.split(steps), streams.tolist(), strict=True))
-        first = bulk.first_priorities(contents, errors, len(pairs))
-        return bulk.append_each(
-            contents, self._lock_, lambda pair: self.append(pair[0], stream=pair[1]), pairs, first
-        )
 
     def append_episode(
         self,
@@ -206,10 +203,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         """
         options = {} if priorities is None else {"priorities": priorities}
         with self._lock_:
-            contents = self._contents_
             parts = observations, actions, rewards, terminated, extras
-            steps = steps_of_episode(contents.storage, *parts)
-            with contents.borrowed.for_an_episode(contents.linked) as stream:
+            steps = _steps_of_episode(self._contents_.storage.layout, *parts)
+            with self._contents_.stream_for_an_episode() as stream:
                 if isinstance(steps, list):
                     return self.extend(steps, stream, **options)
                 return self.append_batch(steps, np.full(len(steps.terminated), stream), **options)
@@ -223,7 +219,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
     def _abandon_(self, stream: int) -> None:
         """End the episode on `stream`, whose writer has left. If it is open, that is no flag."""
         with self._lock_:
-            self._contents_.abandon(stream)
+            self._contents_.end_episode(stream, is_flag=False)
 
     def get(self, ids: Any, *, view: View | None = None) -> Any:
         """Read steps by id, as a `Batch.data`, with the goals that were stored.
@@ -235,11 +231,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         Raises:
             ValidationError: For an id that is not stored.
         """
-        if view is None:
-            return super().get(ids)
         with self._lock_:
             ids = self._contents_.storage.check_stored(ids)
-            return self._contents_.read_through(check_view(view), ids)
+            return self._contents_.read(ids, None, _to_view(view))[0]
 
     def episodes(self) -> Iterator[Batch[Step]]:
         """Yield each stored episode, by its oldest stored step, as it was appended.
@@ -250,12 +244,12 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             A `Batch` whose data is a `Step` of `[T, ...]` arrays, in order.
         """
         with self._lock_:
-            episodes = self._contents_.linked().episodes()
+            episodes = self._contents_.links.episodes()
         return filter(None, map(self._episode_, episodes))
 
     def _episode_(self, ids: Ids) -> Batch[Step] | None:
         with self._lock_:
-            ring, layout = self._contents_.storage.ring, self._contents_.storage.layout
+            ring, layout = self._contents_.ring, self._contents_.storage.layout
             ids = ids[(ids >= ring.first_id) & (ids < ring.next_id)]
             weights = np.ones(len(ids), np.float32)
             return Batch(layout.read(ids % ring.capacity), ids, weights) if len(ids) else None
@@ -265,30 +259,27 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         with self._lock_:
             return self._contents_.stats()
 
-    def _take_rows_of_(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
-        contents = self._contents_
-        assert isinstance(source, EpisodeBuffer)
-        theirs = source._contents_
-        if type(self).append is EpisodeBuffer.append:
-            return bulk.prioritize(contents, contents.merge(theirs), priorities)
+    def _overrides_append_(self) -> bool:
+        return type(self).append is not EpisodeBuffer.append
+
+    def _merge_each_(self, source: EpisodeBuffer, priorities: Array | None) -> Ids:
+        contents, theirs = self._contents_, source._contents_
 
         def append(pair: tuple[int, Step]) -> int:
             slot = pair[0] % source.capacity
             stream = streams.item(theirs.links.streams[slot])
             id_ = self.append(pair[1], stream=stream)
-            if theirs.audit.ends_unflagged(pair[0]):
-                self._abandon_(stream)
-            elif theirs.links.next_in_episode[slot] == slot:
-                self.end_episode(stream)
+            if theirs.links.next_in_episode[slot] == slot:
+                contents.end_episode(stream, is_flag=not theirs.audit.ends_unflagged(pair[0]))
             if theirs.links.next_on_stream[slot] == slot:
-                contents.linked().forget(stream)
+                contents.links.forget(stream)
             return id_
 
         pairs = zip(source.stored_ids(), source, strict=True)
-        with contents.borrowed.for_a_merge(contents.linked, theirs.linked()) as streams:
-            return bulk.append_each(contents, self._lock_, append, pairs, priorities)
+        with contents.streams_for_a_merge(theirs.links) as streams:
+            return self._append_each_(append, pairs, priorities)
 
-    def _settings_(self) -> dict[str, Any]:
+    def _settings_(self) -> State:
         stacks = [
             [f.stack, f.axis or 0, f.path_in("obs"), f.compress] for f in each_of(self.frames)
         ]
@@ -299,31 +290,17 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             "trust_flags": self.trust_flags,
         }
 
-    def _upgraded_(self, state: dict[str, Any]) -> dict[str, Any]:
-        if (settings := state["settings"])["kind"] != "EpisodeBuffer":
-            return state
-        # Format 1 had one `Frames` at most, and its users may now want `trust_flags`.
-        frames = [settings["frames"]] if settings["frames"] else []
-        settings = settings | {"frames": frames, "trust_flags": self.trust_flags}
-        return state | {"settings": settings, "view": saved_views.upgraded(state["view"])}
+    def _header_(self) -> State:
+        views = {"first": self._first_view_, "last": describe_view(self.view)}
+        return super()._header_() | {"view": views}
 
-    def _small_state_(self) -> dict[str, Any]:
-        views = {"first": self._first_view_, "last": saved_views.describe_view(self.view)}
-        return super()._small_state_() | {"view": views}
-
-    def _checked_small_state_(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def _saved_attributes_(self, state: State) -> State:
         first, last = state["view"]["first"], state["view"]["last"]
-        views = saved_views.restored_view(self.view, first, last), first
-        return super()._checked_small_state_(state) | {"views": views}
+        return {"view": restored_view(self.view, first, last), "_first_view_": first}
 
-    def _take_small_state_(self, state: Mapping[str, Any]) -> None:
-        self.view, self._first_view_ = state["views"]
-        super()._take_small_state_(state)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
-        if isinstance(self._first_view_, str):  # As format 1 kept it.
-            self._first_view_ = saved_views.from_repr(self._first_view_)
+        self._contents_.view = self.view
 
 
 def _check_stream(stream: Any) -> int:
@@ -331,7 +308,8 @@ def _check_stream(stream: Any) -> int:
 
 
 def _check_streams(streams: Any, rows: int) -> Array:
-    if not (array := as_array("streams", streams)).ndim:
+    array = as_array("streams", streams)
+    if not array.ndim:
         return np.full(rows, check_count("streams", streams, 0, MAX_STREAMS - 1), np.int32)
     array = check_shape("streams", as_integers("streams", array), (rows,))
     low, high = extremes(array) if rows else (0, 0)
@@ -345,3 +323,41 @@ def _one_each(rows: int) -> Array:
     if rows > MAX_STREAMS:
         raise invalid("steps", f"at most {MAX_STREAMS} streams", str(rows), "Pass `streams`.")
     return np.arange(rows, dtype=np.int32)
+
+
+def _steps_of_episode(
+    layout: Layout, observations: Any, actions: Any, rewards: Any, terminated: bool, extras: Any
+) -> Step | list[Step]:
+    """Give a batch of steps or, if an argument is a list with one entry a step, a list of them."""
+    length, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
+    rewards = list(rewards) if isinstance(rewards, tuple) else rewards
+    last = np.arange(length) == length - 1
+    obs, next_obs = (_entries(layout, "obs", observations, length + 1, s) for s in np.s_[:-1, 1:])
+    actions = _entries(layout, "action", actions, length)
+    extras = extras if extras is None else _entries(layout, "extras", extras, length)
+    steps = Step(
+        obs, actions, rewards, next_obs, last & terminated, last & (not terminated), extras
+    )
+    if list not in (type(obs), type(actions), type(extras)):
+        return steps
+    columns = [
+        part if type(part) is list else layout.unbatch(part, name) or [part] * length
+        for name, part in steps._asdict().items()
+    ]
+    return list(map(Step, *columns))
+
+
+def _entries(layout: Layout, path: str, value: Any, count: int, part: slice = slice(None)) -> Any:
+    """Check that an argument has `count` entries, and slice them."""
+    if type(value) is tuple and len(value) == count and not layout.is_container(path):
+        got = f"a tuple of {count}, which could be either"
+        raise invalid(path, "one entry a step, or one array a field", got, "Pass a list.")
+
+    def sliced(leaf_path: str, leaf: Any) -> Any:
+        if len(rows := as_rows(leaf_path, leaf)) != count:
+            remedy = "Give T + 1 observations, and T of the rest, for T rewards."
+            raise invalid(path, f"{count} entries", str(len(rows)), remedy)
+        return rows[part]
+
+    node = Node(path) if isinstance(value, list) else layout.structure(value, True, path)
+    return node.map(sliced, value)

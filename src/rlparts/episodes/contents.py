@@ -1,44 +1,36 @@
-"""The contents of an `EpisodeBuffer`: transitions that are `Step`s, and the links between them."""
+"""All that an `EpisodeBuffer` holds: transitions that are `Step`s, and the links between them."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import NoneType
+from typing import Any
 
 import attrs
 import numpy as np
+from numpy.random import Generator
 
-from rlparts.episodes import saved_links
-from rlparts.episodes.borrowed_streams import BorrowedStreams
-from rlparts.episodes.evidence import StepEvidence
-from rlparts.episodes.frame_store import FrameColumn, FrameField, FrameStore
-from rlparts.episodes.frames import Frames, check_shape_of_stack, each_of
-from rlparts.episodes.hindsight import Hindsight
-from rlparts.episodes.links import FIRST, NO_STEP, UNFLAGGED_RESET, Known, Links
-from rlparts.episodes.reading import Reader
-from rlparts.episodes.step import (
-    ACHIEVED,
-    DESIRED,
-    FLAGS,
-    Step,
-    check_fields,
-    in_observation,
-    step_spec,
-)
-from rlparts.episodes.views import View
-from rlparts.replay import at_once, merging, write_back
-from rlparts.replay.batch import Ids
-from rlparts.replay.columns import Column, Dense, Objects
-from rlparts.replay.contents import Finish, Transitions
-from rlparts.replay.fields import Misfit
-from rlparts.replay.memory import Memory
-from rlparts.replay.ring import Ring, Selection
-from rlparts.replay.samplers import Sampler
-from rlparts.replay.spec import Spec, column_of
+from rlparts.episodes.audit import Audit
+from rlparts.episodes.frames import FrameStore
+from rlparts.episodes.hindsight import Hindsight, Relabeler
+from rlparts.episodes.links import FIRST, NO_STEP, UNFLAGGED_RESET, GivenLinks, Links
+from rlparts.episodes.starts import StartCondition, Starts
+from rlparts.episodes.step import FLAGS, Step, StepLayout, in_observation
+from rlparts.episodes.views import NStep, View
+from rlparts.episodes.window import Window, window_slots
+from rlparts.nest import Node
+from rlparts.replay.contents import Ids, Transitions
+from rlparts.replay.priorities import Prioritization
 from rlparts.replay.stats import Stats
-from rlparts.replay.storage import Fields, Leaves, Rules, Storage
-from rlparts.validation import Array, check_count, invalid
+from rlparts.replay.storage.fields import Misfit
+from rlparts.replay.storage.layout import Leaves
+from rlparts.replay.storage.ring import Assignment, NamedIds, assigning, at_once
+from rlparts.validation import Array, State, check_count, invalid
+
+_PLAIN_VIEW = View()  # It reads the drawn step itself.
 
 
 @attrs.frozen
@@ -56,302 +48,272 @@ class EpisodeStats(Stats):
     unflagged_resets: int
 
 
-class Options(Protocol):
-    """The buffer's fields. Only `view` can change."""
+class Steps(Transitions):
+    """Adds links, and reads through a view: follow links, relabel, and hand the view its window.
 
-    capacity: int
-    spec: Spec
-    scratch_dir: str | None
-    sampler: Sampler
-    view: View | None
-    frames: Frames | tuple[Frames, ...] | None
-    hindsight: Hindsight | None
-    trust_flags: bool
-
-
-class _SharedFrames(NamedTuple):
-    store: FrameStore
-    paths: tuple[str, str]  # In `obs`, and in `next_obs`.
-    arrays: list[Array]
-
-
-class _LayoutParts(NamedTuple):
-    """What linking and frame sharing need from one layout."""
-
-    evidence: StepEvidence
-    frames: list[_SharedFrames]
-
-
-class Steps:
-    """Follows `replay.contents.Contents`.
-
-    Args:
-        options: A weak proxy of the buffer, since a cycle would keep gigabytes until a collection.
+    Attributes:
+        view: The buffer's, which sets it here when it is assigned.
     """
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._frames = options, each_of(options.frames)
-        ring, memory = Ring(options.capacity), Memory(options.scratch_dir)
-        spec = step_spec(options.spec)
-        for path in (frames.path_in("obs") for frames in self._frames):
-            if not isinstance(column_of(spec, path) or Dense(), Dense | Objects):
-                remedy = "To compress frames, use Frames(..., compress=True)."
-                raise invalid(path, "either `frames` or a column in `spec`", "both", remedy)
-        self.links = Links(ring)
-        design = functools.partial(_design, self._frames, bool(options.hindsight), ring, memory)
-        rules = Rules(
-            design,
-            tags=self.links.streams,
-            optional_parts=("extras",),
-            optional_flags=("truncated",),
-        )
-        self.storage = Storage(ring, spec, memory, rules)
-        self._rows = Transitions(self.storage, options.sampler.prioritization)
-        self.priorities, self.draws = self._rows.priorities, self._rows.draws
-        self._reader = Reader(self.links, self.priorities, options.hindsight)
-        self._last_parts = _LayoutParts(StepEvidence(self.storage.layout, options.trust_flags), [])
-        self.audit, self.borrowed = self._reader.audit, BorrowedStreams()
+    def __init__(
+        self,
+        layout: StepLayout,
+        settings: Prioritization | None,
+        view: View | None,
+        hindsight: Hindsight | None,
+    ) -> None:
+        super().__init__(layout, settings)
+        self.view, self._hindsight = view, hindsight
+        self.links = Links(self.storage, layout.streams)
+        self.audit = Audit(self.links)
+        self._episode_stream = self._episode_head = NO_STEP  # Where `append_episode` last wrote.
+        # Reads derive these from the links. Each is taken out while it changes, and is put back
+        # when it is whole. After a Ctrl-C in between, the next read finds none and builds it again.
+        self._starts: Starts | None = None
+        self._relabeler: Relabeler | None = None
 
-    def _parts(self) -> _LayoutParts:
-        layout = self.storage.layout
-        if self._last_parts.evidence.layout is not layout:
-            shared = []
-            for frames in self._frames if layout.root else ():
-                paths = frames.path_in("obs"), frames.path_in("next_obs")
-                column: Any = layout.fields[paths[0]].column
-                arrays = [layout.cells[path].array for path in paths]
-                shared.append(_SharedFrames(column.store, paths, arrays))
-            self._last_parts = _LayoutParts(StepEvidence(layout, self._options.trust_flags), shared)
-        return self._last_parts
-
-    def linked(self) -> Links:
-        """The links, brought up to date."""
-        if self.links.linked != self.storage.ring.next_id:
-            self.links.catch_up(self._parts().evidence)
-        return self.links
+    @property
+    def _frame_stores(self) -> list[FrameStore]:
+        return self.storage.layout.frame_stores  # type: ignore[attr-defined, no-any-return]
 
     # Writing
 
     def append(self, step: Step, stream: int) -> int:
-        storage = self.storage
-        if storage.ring.next_id >= self.links.due:  # Otherwise linking waits for a read.
-            self.links.catch_up_in_time(self._parts().evidence)
-        if self._frames:
-            for store, _, arrays in self._parts().frames:
-                store.before_write(1, arrays)
-                store.stream = stream  # For the store's columns, which are given only a stack.
+        if self.ring.next_id >= self.links.due:  # Otherwise linking waits for a read.
+            self.links.catch_up_in_time()
         try:
-            return storage.layout.append(step, stream)
+            return self.storage.layout.append(step, stream)  # type: ignore[no-any-return]
         except Misfit:
             pass
-        with storage.trying():
-            storage.make_fit(step)
-            self._parts()  # Lets go of the old layout's arrays.
-            return self.append(step, stream)
+        return self.storage.append(step, stream)
 
-    def append_batch(self, steps: Step, streams: Array) -> Ids:
-        """Store `len(streams)` steps."""
-        storage, rows = self.storage, len(streams)
-        if storage.ring.next_id + rows > self.links.due:
-            self.links.catch_up_in_time(self._parts().evidence)
-        try:
-            return storage.layout.append_batch(steps, streams)
-        except Misfit:
-            pass
-        if steps.truncated is False:
-            steps = steps._replace(truncated=np.zeros(rows, bool))
-        with storage.trying():
-            return self.write(storage.fit_batch(steps), streams)
+    def append_batch(self, columns: Step, streams: Any, priorities: Array | None) -> Ids:
+        if self.ring.next_id + len(streams) > self.links.due:
+            self.links.catch_up_in_time()
+        return Transitions.append_batch(self, columns, streams, priorities)
 
-    def note_batch_of_envs(self, rows: int) -> None:
-        """See whether the newest `rows` steps, which named no streams, are consecutive ones."""
-        self.audit.note_batch(self._parts().evidence, rows)
+    def write(
+        self, root: Node | None, leaves: Leaves, streams: Any, priorities: Array | None
+    ) -> Ids:
+        if self.ring.next_id + len(streams) > self.links.due:
+            self.links.catch_up_in_time()
+        if leaves.get("truncated") is False:
+            leaves["truncated"] = np.zeros(len(streams), bool)
+        return super().write(root, leaves, streams, priorities)
 
-    def write(self, leaves: Leaves, streams: Array) -> Ids:
-        """Store a checked batch, and give its ids. Of more steps than fit, the last stay."""
-        storage, parts = self.storage, self._parts()
-        ids, excess = storage.next_ids(leaves)
-        if not len(ids):
-            return ids
-        if storage.ring.next_id + len(ids) > self.links.due:
-            self.links.catch_up_in_time(parts.evidence)
-        others = dict(leaves)
-        stacks = {path: others.pop(path)[excess:] for each in parts.frames for path in each.paths}
-        encoded = storage.encode(others, excess)
-        for store, paths, arrays in parts.frames:
-            store.before_write(len(ids), arrays)
-            references = store.add_steps(stacks[paths[0]], stacks[paths[1]], streams[excess:])
-            encoded.update(zip(paths, references, strict=True))
-        if excess:
-            self.links.skip(streams[:excess], np.logical_or(*(leaves[f][:excess] for f in FLAGS)))
-        storage.write(encoded, streams[excess:])
-        return ids
+    def _skip(self, count: int, leaves: Leaves, streams: Array) -> None:
+        self.links.skip(streams[:count], np.logical_or(*(leaves[flag][:count] for flag in FLAGS)))
 
-    def end_episode(self, stream: int) -> None:
-        self.linked().next_places[stream : stream + 1] = 0
-
-    def abandon(self, stream: int) -> None:
-        """End the episode on `stream` as a reset without a flag would."""
-        links = self.linked()
-        if stream < len(links.heads) and links.next_places[stream]:
-            self.audit.abandon([links.heads.item(stream)])
-        self.end_episode(stream)
-
-    def merge(self, source: Steps) -> Ids:
-        """Store all of the source's steps, linked as they are there."""
-        theirs, ring = source.linked(), source.storage.ring
-
-        def write(steps: Step, slots: Array) -> None:
-            follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
-            relations = np.where(follows, theirs.relations[slots], FIRST)
-            ids = range(self.storage.ring.next_id, self.storage.ring.next_id + len(slots))
-            self.linked()  # The last chunk, while it is still known.
-            self.links.known = Known(ids, relations, theirs.places[slots])
-            self.append_batch(steps, streams[theirs.streams[slots]])
-
-        with self.borrowed.for_a_merge(self.linked, theirs) as streams:
-            ids = merging.merge(self.storage, source.storage, write)
-        self.audit.merge(source.audit)
-        return ids
-
-    def update(self, selection: Selection, values: Mapping[Any, Any]) -> None:
+    def end_episode(self, stream: int, is_flag: bool = True) -> None:
+        """End the episode on `stream`. Unless this `is_flag`, the audit counts it as a reset."""
         links = self.links
-        for store, _, arrays in self._parts().frames:
-            store.before_write(len(selection.ids), arrays)
-        with self.storage.trying():
-            slots, leaves, assignments = write_back.plan(self.storage, selection, values)
+        links.catch_up()
+        if stream < len(links.heads) and links.next_timesteps[stream]:
+            if not is_flag:
+                self.audit.abandon([links.heads.item(stream)])
+            links.next_timesteps[stream] = 0
+
+    @contextmanager
+    def stream_for_an_episode(self) -> Iterator[int]:
+        """Lend an unused stream. Whole episodes follow each other on it, until a caller takes it."""
+        links, stream = self.links, self._episode_stream
+        links.catch_up()
+        if 0 <= stream < len(links.heads) and links.heads[stream] == NO_STEP:
+            links.heads[stream] = self._episode_head
+        else:
+            stream = int(links.unused_streams(1)[0])
+            links.make_room(stream)
+            links.forget(stream)
+        try:
+            yield stream
+        finally:
+            links.catch_up()
+            self._episode_stream, self._episode_head = stream, links.heads.item(stream)
+            links.forget(stream)
+
+    @contextmanager
+    def streams_for_a_merge(self, source: Links) -> Iterator[Array]:
+        """Lend an unused stream for each of the source's, by the source's numbers."""
+        links = self.links
+        links.catch_up()
+        source.catch_up()
+        (used,) = np.bincount(np.concatenate(source.ring.stored(source.streams))).nonzero()
+        free = links.unused_streams(len(used) + 1)
+        streams = np.zeros(len(source.heads), np.int64)
+        streams[used] = borrowed = free[free != self._episode_stream][: len(used)]
+        links.make_room(borrowed.max(initial=0))
+        links.forget(borrowed)
+        try:
+            yield streams
+        finally:  # The source's open episodes go no further here.
+            links.catch_up()
+            links.given = None
+            links.forget(borrowed)
+
+    def _copy_chunks(self, source: Steps, chunks: Iterable[Array]) -> None:
+        """Store the source's steps, linked as they are there."""
+        theirs, ring = source.links, source.ring
+        with self.streams_for_a_merge(theirs) as streams:
+            for slots in chunks:
+                follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
+                relations = np.where(follows, theirs.relations[slots], FIRST)
+                ids = range(self.ring.next_id, self.ring.next_id + len(slots))
+                self.links.catch_up()  # The last chunk, while its links are still given.
+                self.links.given = GivenLinks(ids, relations, theirs.timesteps[slots])
+                steps = source.storage.layout.read(slots)
+                self.append_batch(steps, streams[theirs.streams[slots]], None)
+        self.audit.merge(source.audit)
+
+    def update(self, ids: NamedIds, values: Mapping[Any, Any]) -> None:
+        links = self.links
+        with self.storage.attempt():
+            slots, leaves, plan = self.storage.plan_update(ids, values)
         if any(in_observation(path) or path in FLAGS for path in leaves):
-            self.linked()  # By the steps as they were appended.
-        shared = self._parts().frames
-        assignments += [s.store.after_write_back() for s in shared if leaves.keys() & s.paths]
+            links.catch_up()  # By the steps as they were appended.
+        plan += [
+            store.plan_recount() for store in self._frame_stores if leaves.keys() & store.paths
+        ]
         flags = [leaves[flag] for flag in FLAGS if flag in leaves]
         cuts = slots[np.any(flags, 0)] if flags else slots[:0]
         if len(cuts):
-            self.audit.abandoned -= set(self.storage.ring.ids_at(cuts).tolist())
+            plan += links.plan_cuts(cuts)
+            self.audit.abandoned -= set(self.ring.ids_at(cuts).tolist())
             self.audit.start_over()
-        with self._reader.splitting(cuts[links.next_in_episode[cuts] != cuts]):
-            at_once.run(at_once.prepare(assignments + (links.plan_cuts(cuts) if len(cuts) else [])))
+        inner_cuts, relabeler = cuts[links.next_in_episode[cuts] != cuts], self._relabeler
+        if len(inner_cuts):
+            self._starts = self._relabeler = None
+        at_once(assigning(plan))
+        if len(inner_cuts) and relabeler:
+            relabeler.cut(self.ring.ids_at(inner_cuts))
+            self._relabeler = relabeler
 
     def clear(self) -> None:
-        links, self.borrowed = self.linked(), BorrowedStreams()
-        ring, every = self.storage.ring, slice(None)
-        plan: list[at_once.Assignment] = [(vars(ring), "first_id", ring.next_id)]
-        plan += (links.heads, every, NO_STEP), (links.next_places, every, 0)
-        at_once.run(at_once.prepare(plan))
-        self.storage.clear()
-        for store, _, arrays in self._parts().frames:
-            store.sweep(arrays)
+        links, ring, every = self.links, self.ring, slice(None)
+        links.catch_up()
+        self._episode_stream = self._episode_head = NO_STEP
+        plan: list[Assignment] = [(vars(ring), "first_id", ring.next_id)]
+        plan += (links.heads, every, NO_STEP), (links.next_timesteps, every, 0)
+        at_once(assigning(plan))
+        super().clear()
+        for store in self._frame_stores:
+            store.sweep()
 
     # Reading
 
     @property
-    def reads_rows_as_stored(self) -> bool:
-        return self._options.view is None and self._reader.hindsight is None
+    def reads_rows_as_stored(self) -> bool:  # type: ignore[override]
+        return self.view is None and self._hindsight is None
 
     @property
-    def reads_can_fail(self) -> bool:
-        return self._reader.can_fail(self._options.view)
+    def reads_can_fail(self) -> bool:  # type: ignore[override]
+        return self._hindsight is not None or type(self.view) not in (NoneType, NStep)
 
-    def drawable(self, audit: bool = True) -> Ids | None:
-        view = self._options.view
-        if audit and self.storage.ring.next_id >= self.audit.due:
-            self._reader.check_links(view, self._parts().evidence, relabels=True)
-        return self._reader.drawable(view, self.linked)
+    def update_drawable(self, check_links: bool = False) -> Ids | None:
+        view = self.view or _PLAIN_VIEW
+        if check_links and self.ring.next_id >= self.audit.due:
+            self._check_links(view, self._hindsight)
+        if view.pad and view.stride == 1:
+            self._starts = None
+            if self.priorities:
+                self.priorities.restrict(None, 0)
+            return None
+        needed = 1 if view.pad else view.length or 1
+        condition = StartCondition(needed, view.stride, view.across_episodes)
+        self.links.catch_up()
+        starts, self._starts = self._starts, None
+        if starts is None or starts.condition != condition:
+            starts = Starts(self.links, condition)
+        changed_from = starts.catch_up()
+        if self.priorities:
+            self.priorities.restrict(starts.ids, changed_from)
+        self._starts = starts
+        return starts.ids
 
-    def why_not_all(self) -> str:
-        return self._reader.why_not_all(self._options.view)
+    def _why_not_all(self) -> str:
+        view, reasons = self.view or _PLAIN_VIEW, []
+        if not view.pad:
+            where = "on its stream" if view.across_episodes else "in its episode"
+            reasons.append(f"With pad=False, a step needs {view.length} stored steps {where}.")
+        if view.stride > 1:
+            reasons.append(f"With stride={view.stride}, that must divide its place in its episode.")
+        return " ".join(reasons)
 
-    def read(self, ids: Ids, rng: np.random.Generator | None) -> tuple[Any, Ids]:
-        view = self._options.view
-        if view is None and (rng is None or self._reader.hindsight is None):
-            return self._rows.read(ids, rng)
-        return self._reader.read(view, self._parts().evidence, ids, rng)
+    def read(self, ids: Ids, rng: Generator | None, view: View | None = None) -> tuple[Any, Ids]:
+        """Read through `view`, or else the buffer's. With no `rng`, goals stay as they were stored."""
+        view, hindsight = view or self.view, None if rng is None else self._hindsight
+        if view is None and hindsight is None:
+            return super().read(ids, rng)
+        view, links, layout = view or _PLAIN_VIEW, self.links, self.storage.layout
+        if self.ring.next_id >= self.audit.due:
+            self._check_links(view, hindsight)
+        if view.across_episodes or view.before or hindsight:
+            links.catch_up()
+        slots = window_slots(links, ids, view.before, view.length, view.across_episodes)
+        replaced: dict[str, Array] = {}
+        if hindsight and rng:
+            relabeler, self._relabeler = self._relabeler or Relabeler(hindsight, links), None
+            relabeler.catch_up()
+            self._relabeler = relabeler
+            slots, replaced = relabeler.relabel(layout, slots, view, rng)
+        if view.across_episodes:
+            replaced["truncated"] = self._truncated_at_every_end(slots, replaced.get("terminated"))
+        window = Window(layout, slots, view.before, replaced)
+        shown_ids = window.ids if view.step_ids else ids  # First, as a view may change the mask.
+        data = view.read(window)
+        if data is None:
+            raise invalid("view.read", "a method that returns the batch", "one that gave None")
+        return data, shown_ids
 
-    def read_through(self, view: View, ids: Ids) -> Any:
-        return self._reader.read(view, self._parts().evidence, ids, None)[0]
+    def _check_links(self, view: View, hindsight: Hindsight | None) -> None:
+        """Run the audit, if a read with these follows links."""
+        if view.length != 1 or view.before or hindsight:
+            self.audit.check()
 
-    @property
+    def _truncated_at_every_end(self, slots: Array, terminated: Array | None) -> Array:
+        """Return the flags `truncated`, set also at unflagged ends, which only a flag can show."""
+        links, cells = self.links, self.storage.layout.cells
+        ends = (links.next_in_episode.take(slots) == slots).nonzero()
+        flagged = cells["terminated"].take(slots[ends]) if terminated is None else terminated[ends]
+        unflagged = ~np.logical_or(flagged, links.is_open_head(slots[ends]))
+        truncated = cells["truncated"].take(slots)
+        truncated[ends[0][unflagged], ends[1][unflagged]] = True
+        return truncated
+
+    # Counts and checkpoints
+
     def nbytes(self) -> int:
-        frames = sum(store.nbytes(arrays) for store, _, arrays in self._parts().frames)
-        return self._rows.nbytes + self.links.nbytes + frames
-
-    def nbytes_by_path(self) -> dict[str, int]:
-        sizes = self._rows.nbytes_by_path()
-        for store, paths, arrays in self._parts().frames:
-            sizes[paths[0]] += store.nbytes(arrays)
-        return sizes
+        return super().nbytes() + self.links.nbytes
 
     def stats(self) -> EpisodeStats:
-        links, ring = self.linked(), self.storage.ring
-        spans = ring.spans(ring.first_id, ring.next_id)
-        ends = sum(
-            np.count_nonzero(links.next_in_episode[s] == np.arange(s.start, s.stop)) for s in spans
-        )
-        resets = sum(np.count_nonzero(links.relations[span] == UNFLAGGED_RESET) for span in spans)
-        counts = attrs.asdict(self._rows.stats()) | {"nbytes": self.nbytes}
-        length = ring.count / (int(ends) or 1)
-        return EpisodeStats(
-            **counts, episodes=int(ends), mean_length=length, unflagged_resets=int(resets)
-        )
+        links, ring, episodes, resets = self.links, self.ring, 0, 0
+        links.catch_up()
+        for span in ring.spans(ring.first_id, ring.next_id):
+            is_last = links.next_in_episode[span] == np.arange(span.start, span.stop)
+            episodes += int(np.count_nonzero(is_last))
+            resets += int(np.count_nonzero(links.relations[span] == UNFLAGGED_RESET))
+        counts: Any = attrs.astuple(super().stats())
+        return EpisodeStats(*counts, episodes, ring.count / (episodes or 1), resets)  # type: ignore[call-arg]
 
-    # Checkpoints
-
-    def to_state(self) -> dict[str, Any]:
-        return self._rows.to_state() | {
-            "links": saved_links.to_state(self.linked()),
-            "frames": {s.paths[0]: s.store.to_state(s.arrays) for s in self._parts().frames},
-            **self.audit.to_state(),
-            "whole_episodes": self.borrowed.to_state(),
+    def checkpoint_state(self) -> State:
+        return super().checkpoint_state() | {
+            "links": self.links.checkpoint_state(),
+            "frames": {store.paths[0]: store.checkpoint_state() for store in self._frame_stores},
+            "whole_episodes": {"stream": self._episode_stream, "head": self._episode_head},
+            **self.audit.checkpoint_state(),
         }
 
-    def load(self, state: Mapping[str, Any]) -> Finish:
-        def finish_frames() -> None:
-            for finish in frame_finishers:
-                finish()
-
-        finish_rows = self._rows.load(state, finish_frames)
-        shared = self._parts().frames
-        frame_finishers = [s.store.load(state["frames"][s.paths[0]], s.arrays) for s in shared]
-        finish_links = saved_links.load(self.links, state["links"])
-        self.audit.load(state)
-        self.borrowed.load(state["whole_episodes"], self.storage.ring.next_id)
-
-        def finish() -> None:
-            finish_rows()
-            finish_links(self._parts().evidence)
-            links, ring = self.links, self.storage.ring
-            going_on = (links.heads >= ring.first_id) & (links.next_places > 0)
-            for store, _, arrays in shared:
-                for stream in np.flatnonzero(going_on).tolist():
-                    head = links.heads.item(stream)
-                    store.go_on_from(stream, head, arrays[1][head % ring.capacity])
-
-        return finish
-
-    def upgraded(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        next_id = check_count("next_id", state["next_id"], 0)
-        count = check_count("count", state["count"], 0, next_id)
-        return self._rows.upgraded(state) | {
-            "links": saved_links.upgraded(state["links"], next_id, count),
-            "frames": {frames.path_in("obs"): state["frames"] for frames in self._frames},
-            "widest_batch": 0,
-            "whole_episodes": BorrowedStreams().to_state(),
-        }
-
-
-def _design(
-    all_frames: tuple[Frames, ...], relabels: bool, ring: Ring, memory: Memory, fields: Fields
-) -> Fields:
-    """Check the fields of a first step, and give the stacks of frames their columns."""
-    stacks = [frames.path_in(name) for frames in all_frames for name in ("obs", "next_obs")]
-    check_fields(fields, stacks + [ACHIEVED, DESIRED] * relabels)
-    fields = dict(fields)
-    for frames in all_frames:
-        obs, next_obs = fields[frames.path_in("obs")], fields[frames.path_in("next_obs")]
-        check_shape_of_stack(frames, obs.path, obs.shape, guess=not ring.next_id)
-        dtype = np.promote_types(obs.dtype, next_obs.dtype)  # They share one pool.
-        store = FrameStore(frames, attrs.evolve(obs, dtype=dtype), ring, memory)
-        for field in (obs, next_obs):
-            column: Column = FrameColumn(store, field is obs, field.column.dtype)
-            fields[field.path] = FrameField(field.path, field.shape, dtype, field.python, column)
-    return fields
+    @contextmanager
+    def restore_state(self, state: State) -> Iterator[None]:
+        links, ring, whole_episodes = self.links, self.ring, state["whole_episodes"]
+        with contextlib.ExitStack() as parts:  # They finish in reverse, so frames before rows.
+            parts.enter_context(super().restore_state(state))
+            parts.enter_context(links.restore_state(state["links"]))
+            for store in self._frame_stores:
+                parts.enter_context(store.restore_state(state["frames"][store.paths[0]]))
+            yield
+        self.audit.restore_state(state)
+        self._episode_stream = check_count("stream", whole_episodes["stream"], NO_STEP)
+        self._episode_head = check_count("head", whole_episodes["head"], NO_STEP, ring.next_id - 1)
+        going_on = np.flatnonzero((links.heads >= ring.first_id) & (links.next_timesteps > 0))
+        for store, stream in itertools.product(self._frame_stores, going_on.tolist()):
+            store.resume(stream, links.heads.item(stream))

@@ -1,18 +1,16 @@
-"""How frames lie in a pool of equal pages. A reference to a frame is an int64."""
-
-from __future__ import annotations
+"""How frames lie in an arena of equal pages. A reference to a frame is an int64."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from rlparts.replay.columns.compact import zstd
-from rlparts.replay.columns.pool import Pool
-from rlparts.replay.encoding import CHUNK_BYTES, Rows
-from rlparts.replay.memory import Memory
-from rlparts.validation import Array, check_count
+from rlparts.replay.columns import zstd
+from rlparts.replay.storage.memory import Arena, Memory
+from rlparts.saving.state import CHUNK_BYTES, Rows
+from rlparts.validation import Array, State, check_count
 
 _FRAMES_A_PACKED_PAGE = 64
 _KEYS_A_LAP = 4
@@ -21,72 +19,70 @@ _KEYS_A_LAP = 4
 class FramePages:
     """One frame a page, and a reference is the page's number.
 
-    Pages that were never used cost no memory, so the pool reserves more than it expects to need.
+    Pages that were never used cost no memory, so the arena reserves more than it expects to need.
     """
 
     references_a_page = 1
+    spare_pages = 8  # This many may be dead before the first sweep.
 
     def __init__(self, page_bytes: int, pages: int, memory: Memory) -> None:
-        self.pool = Pool(memory, page_bytes, pages)
+        self.arena = Arena(memory, page_bytes, pages)
 
     def add(self, frame: bytes | memoryview) -> int:
-        return self.pool.add(frame)
+        return self.arena.add(frame)
 
     def read(self, references: Array, more_follow: bool) -> Array:
         """Give the frames' bytes, in order. `more_follow` says the next read will share frames."""
-        return self.pool.units().take(references, 0)
+        return self.arena.units().take(references, 0)
 
     def keep(self, pages: Array) -> None:
         """Free all but these pages, which come in ascending order."""
-        self.pool.keep(pages, pages + 1)
+        self.arena.keep(pages, pages + 1)
 
     def page_of(self, references: Array) -> Array:
         return references // self.references_a_page if self.references_a_page > 1 else references
 
-    def to_state(self, numbers: Array) -> dict[str, Any]:
+    def checkpoint_state(self, numbers: Array) -> State:
         """Describe the pages of these numbers."""
-        pool, step = self.pool, 1 + CHUNK_BYTES // self.pool.unit
+        arena, step = self.arena, 1 + CHUNK_BYTES // self.arena.unit
 
         def chunks() -> Iterator[Array]:
             for start in range(0, len(numbers), step):
-                yield pool.units().take(numbers[start : start + step], 0)
+                yield arena.units().take(numbers[start : start + step], 0)
 
-        pages = Rows((len(numbers), pool.unit), np.dtype(np.uint8), chunks)
+        pages = Rows((len(numbers), arena.unit), np.dtype(np.uint8), chunks)
         return {"numbers": Rows.of([numbers]), "pages": pages}
 
-    def load(self, state: Mapping[str, Any]) -> Callable[[Array], None]:
-        """Fill new pages from `to_state`, with no gaps between them.
-
-        Returns:
-            A function that rewrites saved references in place, once all `Rows` have arrived.
-        """
+    @contextmanager
+    def restore_state(self, state: State, references: list[Array]) -> Iterator[None]:
+        """Fill new pages, with no gaps between them, and renumber the `references` to match."""
         count = check_count("pages", state["pages"].shape[0], 0)
-        self.pool.allocate(count)
-        state["pages"].copy_into([self.pool.units()])
-        numbers = state["numbers"].whole(np.int64, count)
-
-        def renumber(references: Array) -> None:
-            saved = self.page_of(references)
+        self.arena.allocate(count)
+        state["pages"].copy_into([self.arena.units()])
+        numbers = state["numbers"].to_vector(np.int64, count)
+        yield
+        for piece in Rows.of(references).pieces():
+            saved = self.page_of(piece)
             pages = numbers.searchsorted(saved)
             if not len(numbers) or (numbers.take(pages, mode="clip") != saved).any():
                 raise ValueError("a step refers to a frame that is missing")
-            references += (pages - saved) * self.references_a_page
-
-        return renumber
+            piece += (pages - saved) * self.references_a_page
 
 
 class PackedFramePages(FramePages):
     """A page holds a key frame, then frames that zstd packed with that as their dictionary.
 
-    A reference is a frame's offset in the pool, shifted left, plus its size in bytes.
+    A reference is a frame's offset in the arena, shifted left, plus its size in bytes.
     """
 
+    spare_pages = 0
+
     def __init__(self, frame_bytes: int, frames: int, memory: Memory) -> None:
-        # Atari frames pack to less than a tenth; the pool grows for frames that do not.
+        # Atari frames pack to less than a tenth; the arena grows for frames that do not.
         pages = 2 + frames // (10 * _FRAMES_A_PACKED_PAGE)
         super().__init__(frame_bytes * _FRAMES_A_PACKED_PAGE, pages, memory)
         self._frame_bytes, self._size_bits = frame_bytes, (frame_bytes * 2 + 64).bit_length()
-        self.references_a_page = self.pool.unit << self._size_bits
+        self.references_a_page = self.arena.unit << self._size_bits
         self._offset = self._end = 0  # The room that is left in the open page.
         # Pages share keys, since a decompressor takes longer to build than a frame to unpack.
         self._added, self._next_key, self._key_life = 0, 0, frames // _KEYS_A_LAP
@@ -97,45 +93,47 @@ class PackedFramePages(FramePages):
         self._unpacked: dict[int, bytes] = {}
 
     def add(self, frame: bytes | memoryview) -> int:
-        if not self._end or self._offset + len(data := self._pack(frame)) > self._end:
+        data = self._pack(frame)
+        if self._offset + len(data) > self._end:
             self._open_page(frame)
             data = self._pack(frame)
         start, self._offset = self._offset, self._offset + len(data)
-        self.pool.block.bytes[start : self._offset] = data
+        self.arena.data[start : self._offset] = data
         self._added += 1
         return start << self._size_bits | len(data)
 
     def _open_page(self, frame: bytes | memoryview) -> None:
         self._offset = self._end = 0
         if self._added >= self._next_key:  # Soon at first, in case that was a title screen.
-            pack = zstd().ZstdCompressor(1, _dictionary(key := bytes(frame))).compress
+            key = bytes(frame)
+            pack = zstd().ZstdCompressor(1, _dictionary(key)).compress
             self._key, self._pack = key, pack
             self._next_key = self._added + min(self._added, self._key_life)
         # The zeros keep bits of dropped frames out of checkpoints.
-        page = self.pool.add(self._key.ljust(self.pool.unit, b"\0"))
+        page = self.arena.add(self._key.ljust(self.arena.unit, b"\0"))
         self._unpackers.pop(page, None)
-        start = page * self.pool.unit
-        self._offset, self._end = start + self._frame_bytes, start + self.pool.unit
+        start = page * self.arena.unit
+        self._offset, self._end = start + self._frame_bytes, start + self.arena.unit
 
     def read(self, references: Array, more_follow: bool) -> Array:
         wanted, frames = references.ravel().tolist(), {} if more_follow else self._unpacked
         new = np.fromiter(set(wanted).difference(frames), np.int64)
         new.sort()
         starts, sizes = np.divmod(new, 1 << self._size_bits)
-        size, unpackers, data = self.pool.unit, self._unpackers, self.pool.block.bytes
+        size, unpackers, data = self.arena.unit, self._unpackers, self.arena.data
         pages = (starts // size).tolist()
         for page in set(pages).difference(unpackers):
             key = data[page * size : page * size + self._frame_bytes]
             unpackers[page] = self._unpacker_for(key)
-        places = zip(pages, starts.tolist(), (starts + sizes).tolist(), strict=True)
-        unpacked = [unpackers[page](data[start:end]) for page, start, end in places]
+        spans = zip(pages, starts.tolist(), (starts + sizes).tolist(), strict=True)
+        unpacked = [unpackers[page](data[start:end]) for page, start, end in spans]
         frames.update(zip(new.tolist(), unpacked, strict=True))
         self._unpacked = frames if more_follow else {}
         return np.frombuffer(bytearray().join(map(frames.__getitem__, wanted)), np.uint8)
 
     def keep(self, pages: Array) -> None:
         self._unpacked = {}
-        if self._end and self._end // self.pool.unit - 1 not in pages:
+        if self._end and self._end // self.arena.unit - 1 not in pages:
             self._offset = self._end = 0
         super().keep(pages)
 

@@ -1,16 +1,19 @@
 """The transition that an `EpisodeBuffer` holds, and what its fields must be."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlparts.replay.columns import Column
-from rlparts.replay.fields import Field
-from rlparts.replay.spec import Spec, describe_entry
-from rlparts.validation import describe, invalid
+from rlparts.episodes.comparer import StepComparer
+from rlparts.episodes.frames import Frames, SharedFrames, share_frames
+from rlparts.nest import Node
+from rlparts.replay.columns import Column, Dense, Objects, Spec, column_of, describe_entry
+from rlparts.replay.storage.fields import Cells, Field
+from rlparts.replay.storage.layout import Fields, Layout, Leaves
+from rlparts.replay.storage.memory import Extent, Memory
+from rlparts.replay.storage.ring import Ring
+from rlparts.validation import Array, describe, invalid
 
 FLAGS = ("terminated", "truncated")
 ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
@@ -49,7 +52,70 @@ def in_observation(path: str) -> bool:
     return path.partition(".")[0] in ("obs", "next_obs")
 
 
-def step_spec(spec: Spec) -> Spec:
+class StepLayout(Layout):
+    """The layout of steps, which adds their streams and their shared frames.
+
+    Attributes:
+        comparer: What linking reads from these cells.
+        frame_stores: One for each `Frames`, once there are fields.
+    """
+
+    optional_parts, optional_flags = ("extras",), ("truncated",)
+    streams: Array
+
+    def __init__(
+        self,
+        ring: Ring,
+        memory: Memory,
+        spec: Spec,
+        frames: tuple[Frames, ...],
+        has_goals: bool,
+        trust_flags: bool,
+    ) -> None:
+        spec = _step_spec(spec)
+        for path in (each.path_in("obs") for each in frames):
+            if not isinstance(column_of(spec, path) or Dense(), Dense | Objects):
+                remedy = "To compress frames, use Frames(..., compress=True)."
+                raise invalid(path, "either `frames` or a column in `spec`", "both", remedy)
+        self._frames, self._has_goals, self._trust_flags = frames, has_goals, trust_flags
+        (self.streams,) = Memory().zeros(Extent((ring.capacity,), np.int32))
+        super().__init__(ring, memory, spec)
+
+    def design(self, fields: Fields) -> Fields:
+        needed = [each.path_in("obs") for each in self._frames]
+        _check_fields(fields, [*needed, ACHIEVED, DESIRED] if self._has_goals else needed)
+        for each in self._frames:
+            fields = fields | share_frames(each, fields, self.ring, self.memory)
+        return fields
+
+    def _set_cells(self, root: Node | None, cells: dict[str, Cells]) -> None:
+        self.comparer, self.frame_stores = StepComparer(cells, self._trust_flags), []
+        for column in (each.field.column for each in cells.values()):
+            if isinstance(column, SharedFrames) and column.is_obs:
+                column.store.arrays = [cells[path].array for path in column.store.paths]
+                self.frame_stores.append(column.store)
+        super()._set_cells(root, cells)
+
+    def _preparations(self) -> list[Callable[[], None]]:
+        return super()._preparations() + [store.sweep_if_due for store in self.frame_stores]
+
+    def nbytes_by_path(self) -> dict[str, int]:
+        sizes = super().nbytes_by_path()
+        for store in self.frame_stores:
+            sizes[store.paths[0]] += store.nbytes()
+        return sizes
+
+    def encode(self, leaves: Leaves, streams: Array | None = None) -> Leaves:
+        if streams is None or not self.frame_stores:
+            return super().encode(leaves)
+        stacks = {path for store in self.frame_stores for path in store.paths}
+        encoded = super().encode({path: v for path, v in leaves.items() if path not in stacks})
+        for store in self.frame_stores:
+            encoded |= store.add_steps(leaves, streams)
+        return encoded
+
+
+def _step_spec(spec: Spec) -> Spec:
     """Pin the flags, and pin both observations alike: rounding only one would end every episode."""
     pins: Spec = dict.fromkeys(FLAGS, np.dtype(bool)) | spec
     for path in ("", *FLAGS):
@@ -63,7 +129,7 @@ def step_spec(spec: Spec) -> Spec:
     return pins
 
 
-def check_fields(fields: Mapping[str, Field], needed: Iterable[str]) -> None:
+def _check_fields(fields: Mapping[str, Field], needed: Iterable[str]) -> None:
     """Check the fields of a first step. Those in `needed` must be there, and be numbers."""
     shapes = {path: "object" if f.dtype.hasobject else f.shape for path, f in fields.items()}
     for path in filter(in_observation, shapes):

@@ -1,20 +1,20 @@
 """Views say what a row of a batch holds: a step, an n-step return, a sequence, or your own."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
 from rlparts.episodes.step import Step
 from rlparts.episodes.window import Window
-from rlparts.nest import join
+from rlparts.nest import defaults_of, join
 from rlparts.subclassing import settings_of
 from rlparts.validation import (
     Array,
+    State,
     check_count,
     check_flag,
     check_instance,
@@ -24,6 +24,7 @@ from rlparts.validation import (
 )
 
 MAX_LENGTH = 2**16
+SavedView: TypeAlias = State | None  # A class name and its settings.
 
 
 class NStepRow(NamedTuple):
@@ -85,7 +86,7 @@ class View:
         """
         return window.first()
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> State:
         """Give the constructor's arguments, as plain data, by which a checkpoint knows this view.
 
         By default, those are the attributes that are named as the constructor's parameters.
@@ -192,13 +193,54 @@ class Sequences(View):
         steps = window.over_time(first_only=self.first_only, omit=self.omit)
         return SequenceRow(steps, window.mask.copy())
 
-
-# What a pickle of format 1 falls back on. It finds the other options on `View`.
-for _option in ("first_only", "omit"):
-    setattr(Sequences, _option, ())
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(defaults_of(Sequences) | state)  # Older pickles lack the newer options.
 
 
 @functools.lru_cache(16)
 def _powers(gamma: float, n: int) -> tuple[Array, Array]:
     powers = gamma ** np.arange(n + 1.0)
     return powers[:n], powers.astype(np.float32)
+
+
+def describe_view(view: View | None) -> SavedView:
+    """Plain data that is equal for views that read alike."""
+    return None if view is None else {"class": type(view).__name__, "settings": view.settings()}
+
+
+def restored_view(own: View | None, first: SavedView, last: SavedView) -> View | None:
+    """The view that a buffer gets from a checkpoint: the last one that the saved buffer had."""
+    if _is_described(own, last):
+        return own
+    if not _is_described(own, first):
+        remedy = "Build the buffer with that view, and assign another after `restore`."
+        raise invalid("view", f"{_as_call(first)}, as in the checkpoint", repr(own), remedy)
+    if last is None:
+        return None
+    try:
+        kind = [kind for kind in _subclasses(View) if kind.__name__ == last["class"]][-1]
+        return kind(**last["settings"])
+    except (LookupError, TypeError) as error:
+        expected = f"{_as_call(last)}, which the saved buffer had last"
+        raise invalid("view", expected, repr(own), "Build the buffer with that view.") from error
+
+
+def _is_described(view: View | None, saved: SavedView) -> bool:
+    """Options that the view's class has gained since must be at their defaults."""
+    if view is None or saved is None:
+        return view is None and saved is None
+    own, parameters = view.settings(), inspect.signature(type(view)).parameters
+    defaults = {name: parameters[name].default for name in own.keys() & parameters.keys()}
+    return saved["class"] == type(view).__name__ and bool(own == defaults | saved["settings"])
+
+
+def _as_call(saved: SavedView) -> str:
+    if saved is None:
+        return "None"
+    return f"{saved['class']}({', '.join(f'{k}={v!r}' for k, v in saved['settings'].items())})"
+
+
+def _subclasses(kind: type[View]) -> Iterator[type[View]]:
+    yield kind
+    for child in kind.__subclasses__():
+        yield from _subclasses(child)

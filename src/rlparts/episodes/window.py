@@ -1,32 +1,20 @@
-"""What a view reads from: drawn steps and their neighbours. It only ever gives copies."""
+"""The steps around drawn steps: finding their `[B, T]` slots, and reading copies from those.
 
-from __future__ import annotations
+Past either end, a window's slots repeat the step at that end.
+"""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from rlparts.episodes.links import Links
 from rlparts.nest import Node, pack
-from rlparts.replay.layout import Layout
-from rlparts.replay.ring import PADDING, Ring
+from rlparts.replay.storage.layout import Layout
+from rlparts.replay.storage.ring import PADDING
 from rlparts.validation import Array
 
-_ALL = slice(None)
-
-
-class Trail(NamedTuple):
-    """Where the steps of B windows are.
-
-    Attributes:
-        slots: `[B, T]`. Past either end, a window repeats the step at that end.
-        before: The time of the drawn step.
-        replaced: By path, `[B, T, ...]` values that stand in for the stored ones.
-    """
-
-    slots: Array
-    before: int
-    replaced: Mapping[str, Array]
+_SHORT = 8  # Up to this length, guessing the hops costs more than making them.
 
 
 class Window:
@@ -40,10 +28,11 @@ class Window:
         mask: `[B, T]`, true for the steps that are really there.
     """
 
-    def __init__(self, layout: Layout, ring: Ring, trail: Trail) -> None:
-        self._layout, self._ring = layout, ring
-        slots, before = trail.slots, trail.before
-        self._slots, self.before, self._replaced = slots, before, trail.replaced
+    def __init__(
+        self, layout: Layout, slots: Array, before: int, replaced: Mapping[str, Array]
+    ) -> None:
+        """`replaced` has, by path, `[B, T, ...]` values that stand in for the stored ones."""
+        self._layout, self._slots, self.before, self._replaced = layout, slots, before, replaced
         by_time = slots.T  # A short window is built time by time, so this is the quick way round.
         self._firsts, self._lasts = by_time[before], by_time[-1]
         mask = np.empty_like(by_time, bool)  # A step is padding if it repeats its inner neighbour.
@@ -52,7 +41,7 @@ class Window:
         if before:
             np.not_equal(by_time[:before], by_time[1 : before + 1], mask[:before])
         self.mask: Array = mask.T
-        self._padding = None  # Its places in the flattened `[B, T]`, if there is any.
+        self._padding = None  # Its indices in the flattened `[B, T]`, if there is any.
         if np.count_nonzero(mask) < mask.size:
             (self._padding,) = (~self.mask).ravel().nonzero()
 
@@ -69,20 +58,16 @@ class Window:
     @property
     def ids(self) -> Array:
         """`[B, T]`: the ids of the steps, and -1 where `mask` is false."""
-        ids = self._ring.ids_at(self._slots)
+        ids = self._layout.ring.ids_at(self._slots)
         return np.ascontiguousarray(np.where(self.mask, ids, PADDING), np.int64)
 
     def first(self, path: str = "") -> Any:
-        """Give `[B, ...]` values at the drawn step."""
-        if self._replaced:
-            return self._relabelled(path, self._firsts, self.before)
-        return self._layout.readers[path](self._firsts)
+        """Return `[B, ...]` values at the drawn step."""
+        return self._read(path, self._firsts, self.before)
 
     def last(self, path: str = "") -> Any:
-        """Give `[B, ...]` values at the last step that each window really has."""
-        if self._replaced:
-            return self._relabelled(path, self._lasts, -1)
-        return self._layout.readers[path](self._lasts)
+        """Return `[B, ...]` values at the last step that each window really has."""
+        return self._read(path, self._lasts, -1)
 
     def over_time(
         self, path: str = "", *, first_only: Collection[str] = (), omit: Collection[str] = ()
@@ -97,31 +82,104 @@ class Window:
         Raises:
             ValidationError: For a path that the steps do not have.
         """
-        for named in (*first_only, *omit):
-            self._layout.node(named)
-        return self._over_time(self._layout.node(path), True, first_only, omit)
+        for named in (path, *first_only, *omit):
+            self._layout.readers[named]  # It refuses an unknown path.
+        return self._over_time(self._layout.nodes[path], first_only, omit)
 
-    def _over_time(
-        self, node: Node, whole: bool, first_only: Collection[str], omit: Collection[str]
-    ) -> Any:
-        whole = whole and node.path not in first_only
+    def _over_time(self, node: Node, first_only: Collection[str], omit: Collection[str]) -> Any:
         if node.path in omit:
             return None
         if node.kind:
-            parts = [self._over_time(child, whole, first_only, omit) for child in node.children]
+            if node.path in first_only:
+                first_only = [child.path for child in node.children]
+            parts = [self._over_time(child, first_only, omit) for child in node.children]
             return pack(node.kind, node.keys, parts)
-        if not whole:
+        if node.path in first_only:
             return self.first(node.path)
-        values = self._leaf(node.path, self._slots, _ALL)
+        values = self._read(node.path, self._slots, slice(None))
         if self._padding is not None:
             rows = values.reshape(self._slots.size, *values.shape[2:])
             rows[self._padding] = None if values.dtype.hasobject else 0
         return values
 
-    def _relabelled(self, path: str, slots: Array, time: int) -> Any:
-        return self._layout.node(path).build(lambda leaf: self._leaf(leaf, slots, time))
-
-    def _leaf(self, path: str, slots: Array, time: int | slice) -> Array:
+    def _read(self, path: str, slots: Array, times: int | slice) -> Any:
+        """Read a path at these slots, which are those of these times."""
+        read = self._layout.readers[path]
+        if not self._replaced:
+            return read(slots)
         if path in self._replaced:
-            return self._replaced[path][:, time].copy()
-        return self._layout.cells[path].take(slots)
+            return self._replaced[path][:, times].copy()
+        if path in self._layout.fields:
+            return read(slots)
+        return self._layout.nodes[path].build(lambda field: self._read(field, slots, times))
+
+
+def window_slots(
+    links: Links, ids: Array, before: int, length: int | None, across_episodes: bool
+) -> Array:
+    """Follow the links from these steps. A `length` of None goes on for as long as any can."""
+    ring, drawn = links.ring, links.ring.slots(ids)
+    successors = links.next_on_stream if across_episodes else links.next_in_episode
+    # Most draws reach none of the newest steps, which can then wait to be linked together.
+    is_behind = links.linked != ring.next_id and length != 1 and len(ids)
+    if is_behind and ids.item(ids.argmax()) >= links.settled:
+        links.catch_up_in_time()
+        is_behind = False
+    slots = _forward(successors, drawn, length)
+    if is_behind:
+        reached = ring.indices(slots[:, -1])
+        if ring.first_id + reached.item(reached.argmax()) >= links.settled:
+            links.catch_up_in_time()
+            slots = _forward(successors, drawn, length)
+    if not before:
+        return slots
+    earlier = _backward(links, drawn, before, across_episodes)
+    return np.ascontiguousarray(np.hstack([earlier, slots]))
+
+
+def _forward(successors: Array, slots: Array, length: int | None) -> Array:
+    """Return each step and those after it."""
+    if length is None:
+        path = [slots, successors.take(slots)]
+        while np.count_nonzero(path[-1] != path[-2]):
+            path.append(successors.take(path[-1]))
+        return np.array(path[:-1]).T
+    if length <= _SHORT:
+        return _hop(successors, slots, length).T
+    window = _at_even_hops(successors, slots, length)
+    return np.ascontiguousarray(_hop(successors, slots, length).T) if window is None else window
+
+
+def _backward(links: Links, slots: Array, count: int, across_episodes: bool) -> Array:
+    """Give the `count` steps before each one, oldest first."""
+    path, times = _hop(links.previous_on_stream, slots, count + 1), np.arange(1, count + 1)[:, None]
+    indices = links.ring.indices(path)
+    real = indices[1:] < indices[:-1]  # Else there is none, or a newer step has taken its slot.
+    if not across_episodes:
+        real &= times <= links.timesteps.take(slots)
+    hops = np.logical_and.accumulate(real).sum(0)
+    earlier: Array = path[np.minimum(times[::-1], hops), np.arange(len(slots))]
+    return earlier.T
+
+
+def _hop(links: Array, slots: Array, length: int) -> Array:
+    path = [slots]
+    for _ in range(length - 1):
+        path.append(links.take(path[-1]))
+    return np.array(path)
+
+
+def _at_even_hops(successors: Array, slots: Array, length: int) -> Array | None:
+    """Streams that take turns leave equal gaps, so guess all hops at once, and then verify."""
+    hop, times, start = (successors.take(slots) - slots)[:, None], np.arange(length), slots[:, None]
+    window: Array = start + times * hop
+    stops = successors.take(window, mode="clip") != window + hop
+    stops[:, -1] = True
+    hops = stops.argmax(1)
+    (short,) = (hops < length - 1).nonzero()
+    if len(short):
+        window[short] = start[short] + np.minimum(times, hops[short, None]) * hop[short]
+        lasts = window[short, -1]
+        if np.count_nonzero(successors.take(lasts) != lasts):
+            return None
+    return window

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rlparts.nest import container_kind, keys_of, list_shape, pack, values_of
-from rlparts.replay.fields import is_numeric
+from rlparts.replay.storage.fields import is_numeric
 from rlparts.validation import as_array, check_flag, import_extra, invalid
 
 if TYPE_CHECKING:

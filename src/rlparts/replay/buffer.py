@@ -1,36 +1,47 @@
 """`ReplayBuffer`: the public calls, and the lock around them."""
 
-from __future__ import annotations
-
 import copy
+import copyreg
+import functools
+import inspect
 import operator
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, TypeAlias, overload
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Generic, SupportsIndex, TypeAlias, overload
 
 import attrs
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 
+from rlparts import randomness
 from rlparts.nest import name_of
 from rlparts.randomness import to_generator
-from rlparts.replay import bulk, drawing, forking, merging
-from rlparts.replay.batch import Batch, Ids, T
-from rlparts.replay.contents import Transitions
-from rlparts.replay.drawing import OnSample
-from rlparts.replay.fields import Misfit
-from rlparts.replay.memory import Memory, to_scratch_dir
-from rlparts.replay.persistent import Persistent
+from rlparts.replay import forking
+from rlparts.replay.columns import Spec, describe_entry, to_spec
+from rlparts.replay.contents import Batch, Epoch, Ids, OnSample, T, Transitions
 from rlparts.replay.priorities import Priorities
-from rlparts.replay.ring import Ring
-from rlparts.replay.samplers import IntegerSeed, Sampler, Uniform
-from rlparts.replay.spec import Spec, to_spec
-from rlparts.replay.stats import Description, FieldRow, Stats
-from rlparts.replay.storage import Storage, count_in
-from rlparts.validation import Array, check_count, check_flag, check_instance
+from rlparts.replay.samplers import IntegerSeed, Prioritized, Sampler, Uniform
+from rlparts.replay.stats import Stats, as_html, as_text
+from rlparts.replay.storage.layout import Layout, count_batch
+from rlparts.replay.storage.memory import Memory, to_scratch_dir
+from rlparts.replay.storage.ring import Ring
+from rlparts.saving import checkpoint, older_formats, pickling
+from rlparts.saving.state import VERSION
+from rlparts.subclassing import Subclassable
+from rlparts.validation import (
+    Array,
+    State,
+    check_count,
+    check_flag,
+    check_instance,
+    checked,
+    describe,
+    invalid,
+)
 
-__all__ = ["Batch", "ReplayBuffer"]
-
-CallSeed: TypeAlias = int | np.integer[Any] | np.random.Generator | None
+CallSeed: TypeAlias = int | np.integer[Any] | Generator | None
 
 _FIXED = attrs.setters.frozen
 
@@ -43,12 +54,17 @@ def _to_sampler(sampler: Sampler | None) -> Sampler:
     return Uniform() if sampler is None else check_instance("sampler", sampler, Sampler)
 
 
-def _to_on_sample(function: OnSample | None) -> OnSample | None:
-    return None if function is None else check_instance("on_sample", function, Callable)
+def check_many(transitions: Iterable[Any]) -> Iterable[Any]:
+    """Refuse what can be iterated, but not by transition: a dict, a named tuple, a data frame."""
+    by_field = hasattr(transitions, "_fields") or hasattr(transitions, "columns")
+    if by_field or isinstance(transitions, Mapping | str | bytes):
+        remedy = "Use `append` for one transition, and `append_batch` for a dict of columns."
+        raise invalid("transitions", "many transitions", describe(transitions), remedy)
+    return check_instance("transitions", transitions, Iterable)
 
 
 @attrs.define(slots=False, eq=False, repr=False)
-class ReplayBuffer(Persistent, Generic[T]):
+class ReplayBuffer(Subclassable, Generic[T]):
     """Holds the newest `capacity` transitions, unchanged, and draws batches of them.
 
     A transition is any nest of dicts, lists, tuples, dataclasses and attrs instances, with numbers,
@@ -68,7 +84,7 @@ class ReplayBuffer(Persistent, Generic[T]):
     """
 
     capacity: int = attrs.field(converter=_to_capacity, on_setattr=_FIXED)
-    rng: np.random.Generator = attrs.field(
+    rng: Generator = attrs.field(
         default=None, alias="seed", converter=to_generator, kw_only=True, repr=False
     )
     sampler: Sampler = attrs.field(
@@ -79,16 +95,22 @@ class ReplayBuffer(Persistent, Generic[T]):
         default=None, converter=to_scratch_dir, kw_only=True, on_setattr=_FIXED
     )
     _on_sample_: OnSample | None = attrs.field(
-        default=None, alias="on_sample", converter=_to_on_sample, kw_only=True, repr=False
+        default=None,
+        alias="on_sample",
+        kw_only=True,
+        repr=False,
+        **checked(check_instance, "on_sample", Callable, optional=True),
     )
 
+    # The fields that the contents are built from, and so travel ahead of them in a pickle.
+    _FIELDS_: ClassVar[tuple[str, ...]] = ("capacity", "sampler", "spec", "scratch_dir")
+
     def _assemble_(self) -> None:
-        self._lock_ = forking.new_lock(self)
-        self._contents_: Transitions = self._new_contents_()
+        self._lock_, self._contents_ = forking.new_lock(self), self._new_contents_()
 
     def _new_contents_(self) -> Transitions:
-        storage = Storage(Ring(self.capacity), self.spec, Memory(self.scratch_dir))
-        return Transitions(storage, self.sampler.prioritization)
+        layout = Layout(Ring(self.capacity), Memory(self.scratch_dir), self.spec)
+        return Transitions(layout, self.sampler.prioritization)
 
     # Writing
 
@@ -103,13 +125,7 @@ class ReplayBuffer(Persistent, Generic[T]):
                 cannot hold, or a capacity that cannot be allocated.
         """
         with self._lock_:
-            # Straight to the generated writer, for speed. Priorities catch up at the next draw.
-            storage = self._contents_.storage
-            try:
-                return storage.layout.append(transition, None)
-            except Misfit:
-                pass
-            return storage.append_slowly(transition)
+            return self._contents_.storage.append(transition)
 
     def extend(self, transitions: Iterable[T], *, priorities: Any = None) -> Ids:
         """Store all of `transitions` or, on an error, none.
@@ -127,15 +143,7 @@ class ReplayBuffer(Persistent, Generic[T]):
         """
         if isinstance(transitions, ReplayBuffer):
             return self._merge_(transitions, priorities)
-        if type(self).append is not ReplayBuffer.append:
-            rows, first = bulk.counted(self._contents_, bulk.check_many(transitions), priorities)
-            return bulk.append_each(self._contents_, self._lock_, self.append, rows, first)
-        stacked = self._contents_.storage.stack(bulk.check_many(transitions))
-        with self._lock_, self._contents_.storage.trying():
-            contents = self._contents_
-            first = bulk.first_priorities(contents, priorities, stacked.rows)
-            ids = contents.write(contents.storage.fit_stacked(stacked))
-            return bulk.prioritize(contents, ids, first)
+        return self._extend_(check_many(transitions), priorities, {})
 
     def append_batch(self, columns: T, *, priorities: Any = None) -> Ids:
         """Store B transitions that come as one, with a leading axis on every field.
@@ -150,21 +158,14 @@ class ReplayBuffer(Persistent, Generic[T]):
         Raises:
             ValidationError: As `append`, and for leading axes that differ.
         """
-        if type(self).append is not ReplayBuffer.append:
-            return ReplayBuffer.extend(
-                self, self._contents_.storage.split(columns), priorities=priorities
-            )
+        if self._overrides_append_():
+            return self._extend_(self._contents_.storage.layout.unbatch(columns), priorities, {})
         with self._lock_:
             contents = self._contents_
-            try:
-                if priorities is None:
-                    return contents.storage.layout.append_batch(columns, None)
-            except Misfit:
-                pass
-            with contents.storage.trying():
-                leaves = contents.storage.fit_batch(columns)
-                first = bulk.first_priorities(contents, priorities, count_in(leaves))
-                return bulk.prioritize(contents, contents.write(leaves), first)
+            if priorities is not None:
+                rows = count_batch(contents.storage.layout.batch_leaves(columns)[1])
+                priorities = contents.first_priorities(priorities, rows)
+            return contents.append_batch(columns, None, priorities)
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
         """Overwrite some fields of the rows that are still stored. Of repeated ids the last wins.
@@ -181,10 +182,9 @@ class ReplayBuffer(Persistent, Generic[T]):
                 `append` would refuse.
         """
         with self._lock_:
-            selection = self._contents_.storage.ring.select(ids)
-            self._contents_.update(selection, values)
-            stored = selection.stored
-            return len(selection.ids) if stored is None else int(np.count_nonzero(stored))
+            named = self._contents_.ring.check_ids(ids)
+            self._contents_.update(named, values)
+            return len(named.ids) if named.stored is None else int(np.count_nonzero(named.stored))
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities to `|error| + epsilon`, in the rows that are still stored.
@@ -200,29 +200,70 @@ class ReplayBuffer(Persistent, Generic[T]):
             ValidationError: For NaN or infinity, or if the sampler is not `Prioritized`.
         """
         with self._lock_:
-            priorities = bulk.priorities_of(self._contents_)
-            return priorities.update(self._contents_.storage.ring.select(ids), errors)
+            priorities = self._contents_.require_priorities()
+            named = self._contents_.ring.check_ids(ids)
+            ids, values = (
+                named.ids,
+                priorities.from_errors("errors", errors, named.shape, named.real),
+            )
+            if named.stored is not None:
+                ids, values = ids[named.stored], values[named.stored]
+            priorities.set(ids, values)
+            return len(ids)
 
     def clear(self) -> None:
         """Drop every row. Ids go on from where they were."""
         with self._lock_:
             self._contents_.clear()
 
-    def _merge_(self, source: ReplayBuffer[Any], errors: Any) -> Ids:
+    def _overrides_append_(self) -> bool:
+        return type(self).append is not ReplayBuffer.append
+
+    def _extend_(self, rows: Iterable[Any], errors: Any, keywords: dict[str, Any]) -> Ids:
+        """Store rows as `append(row, **keywords)` would."""
+        priorities = None
+        if errors is not None:
+            if not isinstance(rows, list):  # A generator may reuse its arrays.
+                rows = list(map(copy.deepcopy, rows))
+            priorities = self._contents_.first_priorities(errors, len(rows))
+        if self._overrides_append_():
+            return self._append_each_(functools.partial(self.append, **keywords), rows, priorities)
+        root, leaves = self._contents_.storage.layout.stack(rows)  # A slow iterator holds no lock.
+        streams = np.full(count_batch(leaves), keywords["stream"]) if keywords else None
+        with self._lock_:
+            return self._contents_.write(root, leaves, streams, priorities)
+
+    def _merge_(self, source: Any, errors: Any) -> Ids:
         source = copy.copy(source) if source is self else source
         one, other = sorted((self, source), key=id)  # One order, so that two merges cannot jam.
         with one._lock_, other._lock_:
-            first = merging.priorities_for(self._contents_, source._contents_, errors)
-            return self._take_rows_of_(source, first)
+            priorities = self._contents_.merged_priorities(source._contents_, errors)
+            if self._overrides_append_():
+                return self._merge_each_(source, priorities)
+            return self._contents_.merge(source._contents_, priorities)
 
-    def _take_rows_of_(self, source: ReplayBuffer[Any], priorities: Array | None) -> Ids:
-        contents = self._contents_
-        if type(self).append is not ReplayBuffer.append:
-            return bulk.append_each(contents, self._lock_, self.append, source, priorities)
-        storage = source._contents_.storage
-        fit = contents.storage.fit_batch
-        ids = merging.merge(contents.storage, storage, lambda data, _: contents.write(fit(data)))
-        return bulk.prioritize(contents, ids, priorities)
+    def _merge_each_(self, source: Any, priorities: Array | None) -> Ids:
+        return self._append_each_(self.append, source, priorities)
+
+    def _append_each_(
+        self, append: Callable[[Any], int | None], rows: Iterable[Any], priorities: Array | None
+    ) -> Ids:
+        """Send rows through a subclass's `append`. What it stores for a row gets that priority."""
+        # The stack is asked, since a mark of our own would outlive a Ctrl-C.
+        code = ReplayBuffer._append_each_.__code__
+        callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
+        if any(frame.f_code is code and frame.f_locals["self"] is self for frame in callers):
+            remedy = "Call `super().append` once for each transition."
+            raise invalid("append", "an override that ends", "one that calls itself", remedy)
+        ids, contents = [], self._contents_
+        for number, row in enumerate(rows):
+            with self._lock_:
+                first_id = contents.ring.next_id
+                ids.append(append(row))
+                if priorities is not None:
+                    new = np.arange(first_id, contents.ring.next_id)
+                    contents.prioritize(new, np.full(len(new), priorities[number]))
+        return np.array([id_ for id_ in ids if id_ is not None], np.int64)
 
     # Drawing
 
@@ -240,11 +281,10 @@ class ReplayBuffer(Persistent, Generic[T]):
         """
         rng = self._generator_(seed)
         with self._lock_:
-            batch = drawing.draw(
-                self._contents_, self.sampler, batch_size, rng, self._hook_(), as_list=True
+            batch = self._contents_.draw(
+                self.sampler, batch_size, rng, self._on_sample_or_none_(), as_list=True
             )
-        rows: list[T] = batch.data
-        return rows
+        return batch.data  # type: ignore[no-any-return]
 
     def sample_batch(self, batch_size: int, seed: CallSeed = None) -> Batch[T]:
         """Draw the rows that `sample` would, as one `[B, ...]` array a field.
@@ -260,7 +300,7 @@ class ReplayBuffer(Persistent, Generic[T]):
         """
         rng = self.rng if seed is None else self._generator_(seed)
         with self._lock_:
-            return drawing.draw(self._contents_, self.sampler, batch_size, rng, self._hook_())
+            return self._contents_.draw(self.sampler, batch_size, rng, self._on_sample_or_none_())
 
     def epoch(
         self, batch_size: int, *, drop_last: bool = False, seed: CallSeed = None
@@ -278,17 +318,18 @@ class ReplayBuffer(Persistent, Generic[T]):
         least = size if check_flag("drop_last", drop_last) else 1
         with self._lock_:
             rng = self._generator_(seed)
-            epoch = drawing.Epoch(self._contents_, getattr(self.sampler, "window", None), rng)
+            epoch = Epoch(self._contents_, getattr(self.sampler, "window", None), rng)
 
         def next_batch() -> Batch[T] | None:
             with self._lock_:
-                if len(ids := epoch.next_ids(self._contents_, size)) < least:
+                ids = epoch.next_ids(self._contents_, size)
+                if len(ids) < least:
                     return None
-                return drawing.read(self._contents_, ids, None, rng, self._hook_())
+                return self._contents_.batch_of(ids, None, rng, self._on_sample_or_none_())
 
         return (batch for batch in iter(next_batch, None))
 
-    def on_sample(self, data: Any, rng: np.random.Generator) -> Any:
+    def on_sample(self, data: Any, rng: Generator) -> Any:
         """Change a drawn batch, for symmetries, augmentation or normalising. Override it freely.
 
         `sample`, `sample_batch` and `epoch` go through it, and `get` and indexing do not. This
@@ -303,12 +344,12 @@ class ReplayBuffer(Persistent, Generic[T]):
         """
         return self._on_sample_(data, rng) if self._on_sample_ else data
 
-    def _generator_(self, seed: CallSeed) -> np.random.Generator:
+    def _generator_(self, seed: CallSeed) -> Generator:
         if seed is None:
             return self.rng
-        return seed if isinstance(seed, np.random.Generator) else IntegerSeed(seed)
+        return seed if isinstance(seed, Generator) else IntegerSeed(seed)
 
-    def _hook_(self) -> OnSample | None:
+    def _on_sample_or_none_(self) -> OnSample | None:
         """`on_sample`, or None if it would do nothing."""
         method = self.on_sample
         return self._on_sample_ if getattr(method, "__func__", None) is _NO_OVERRIDE else method
@@ -335,25 +376,24 @@ class ReplayBuffer(Persistent, Generic[T]):
             ValidationError: For an id that is not stored, or if the sampler is not `Prioritized`.
         """
         with self._lock_:
-            priorities = bulk.priorities_of(self._contents_)
-            return priorities.get(self._contents_.storage.ring.check_stored(ids))
+            return self._contents_.require_priorities().get(self._contents_.ring.check_stored(ids))
 
     def stored_ids(self) -> range:
         """Give the ids that are stored, from the oldest to the newest."""
         with self._lock_:
-            return self._contents_.storage.ring.ids
+            return self._contents_.ring.ids
 
     def count_drawable(self) -> int:
         """Give how many rows a sampler can choose among. Only a view makes that less than `len`."""
         with self._lock_:
-            drawable = self._contents_.drawable(audit=False)
+            drawable = self._contents_.update_drawable()
             return len(self) if drawable is None else len(drawable)
 
     @property
     def priorities(self) -> Priorities | None:
         """The priorities, as a sampler sees them. None unless the sampler is `Prioritized`."""
         with self._lock_:
-            self._contents_.drawable(audit=False)  # Which tells the priorities of them.
+            self._contents_.update_drawable()
             return self._contents_.priorities
 
     def stats(self) -> Stats:
@@ -368,30 +408,34 @@ class ReplayBuffer(Persistent, Generic[T]):
         It leaves out the objects in object fields.
         """
         with self._lock_:
-            return self._contents_.nbytes
+            return self._contents_.nbytes()
 
     def describe(self) -> str:
         """Give a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
-        return self._description_().as_text()
+        return as_text(*self._description_())
 
     def _repr_html_(self) -> str:
-        return self._description_().as_html()
+        return as_html(*self._description_())
 
-    def _description_(self) -> Description:
+    def _description_(self) -> tuple[str, list[tuple[str, ...]], Stats]:
+        table: list[tuple[str, ...]] = [("path", "shape", "dtype", "column", "bytes")]
         with self._lock_:
-            sizes, rows = self._contents_.nbytes_by_path(), []
-            for path, field in self._contents_.storage.layout.fields.items():
-                name = name_of(path) if path.isprintable() else repr(path)
+            layout = self._contents_.storage.layout
+            for path, nbytes in layout.nbytes_by_path().items():
+                name, field = (
+                    name_of(path) if path.isprintable() else repr(path),
+                    layout.fields[path],
+                )
                 about = str(field.shape), field.dtype.name, type(field.column).__name__
-                rows.append(FieldRow(name, *about, f"{sizes[path]:,}"))
-            return Description(ReplayBuffer.__repr__(self)[1:-1], rows, self._contents_.stats())
+                table.append((name, *about, f"{nbytes:,}"))
+            return ReplayBuffer.__repr__(self)[1:-1], table, self._contents_.stats()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} of {self.capacity} rows, {self.sampler!r}>"
 
     def __len__(self) -> int:
         with self._lock_:
-            return self._contents_.storage.ring.count
+            return self._contents_.ring.count
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -409,10 +453,10 @@ class ReplayBuffer(Persistent, Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         """Yield the rows that are stored now, less any that are dropped before their turn."""
-        start, stop = 0, self._contents_.storage.ring.next_id
+        start, stop = 0, self._contents_.ring.next_id
         while True:
             with self._lock_:
-                ring, layout = self._contents_.storage.ring, self._contents_.storage.layout
+                ring, layout = self._contents_.ring, self._contents_.storage.layout
                 ids = range(max(start, ring.first_id), min(stop, ring.next_id))
                 ids = ids[: min(1024, layout.rows_per_chunk)]
                 rows = layout.rows(ring.slots_of(ids))
@@ -420,6 +464,142 @@ class ReplayBuffer(Persistent, Generic[T]):
                 return
             yield from rows
             start = ids.stop
+
+    # Checkpoints
+
+    def save(self, path: checkpoint.Path, *, allow_pickle: bool = False) -> None:
+        """Write one `.npz` file, which replaces the old one only once it is whole.
+
+        Args:
+            path: The file. Its folder must exist.
+            allow_pickle: Whether objects that are not plain data may be pickled into it.
+
+        Raises:
+            ValidationError: If an object needs pickle, and that is not allowed.
+            OSError: If the file cannot be written. The old one then stays.
+        """
+        with (
+            checkpoint.writing(path, check_flag("allow_pickle", allow_pickle)) as write,
+            self._lock_,
+        ):
+            write(self._header_() | {"storage": self._contents_.checkpoint_state()})
+
+    def restore(self, path: checkpoint.Path, *, allow_pickle: bool = False) -> None:
+        """Become the saved buffer: its rows, ids, priorities and counts.
+
+        The random state is the file's too if this buffer was built with the saved one's seed, or
+        with a `Generator`. Any other buffer keeps its own.
+
+        Args:
+            path: A file from `save`, of this release or an earlier one.
+            allow_pickle: Whether pickled objects in it may be loaded, which can run code.
+
+        Raises:
+            ValidationError: If the file is damaged, or this buffer has other settings or too small
+                a capacity for the saved rows. The buffer then stays as it was.
+            OSError: If the file cannot be opened.
+        """
+        with self._lock_:
+            with checkpoint.reading(path, check_flag("allow_pickle", allow_pickle)) as state:
+                state = older_formats.checkpoint_header(state, self)
+                checkpoint.check_settings(state, self._settings_())
+                contents, version = self._new_contents_(), state["version"]
+                with contents.restore_state(
+                    older_formats.contents(version, state["storage"], self)
+                ):
+                    pass  # A file's rows arrive at once.
+                attributes = {"_contents_": contents, **self._saved_attributes_(state)}
+                rng = randomness.from_state(state["rng"])
+                sampler_state, own_state = state["sampler"], state["subclass"]
+                if type(self.sampler) in (Uniform, Prioritized):  # Then an error is the file's.
+                    copy.copy(self.sampler).restore_state(sampler_state)
+            before = [(part, Subclassable.__getstate__(part)) for part in (self, self.sampler)]
+            try:
+                for name, value in attributes.items():
+                    setattr(self, name, value)
+                self.sampler.restore_state(sampler_state)
+                self.restore_state(own_state)
+                self.rng = randomness.restored(self.rng, rng, any_seed=version == 1)
+            except BaseException:
+                for part, old in before:
+                    Subclassable.__setstate__(part, old)
+                raise
+
+    def checkpoint_state(self) -> State:
+        """Override this and `restore_state` to save a subclass's own state, as plain data."""
+        return {}
+
+    def restore_state(self, state: Mapping[str, Any]) -> None:
+        """Take back what `checkpoint_state` gave. The rows are already in place."""
+        if state and type(self).restore_state is ReplayBuffer.restore_state:
+            remedy = "Restore it into the subclass that saved it."
+            raise invalid("checkpoint", "no state of a subclass", repr(state)[:200], remedy)
+
+    def _settings_(self) -> State:
+        """Return what must be equal for a checkpoint to be restored."""
+        return {
+            "kind": "ReplayBuffer",
+            "spec": {path: describe_entry(entry) for path, entry in self.spec.items()},
+            "sampler": {"class": type(self.sampler).__name__, **self.sampler.settings()},
+        }
+
+    def _header_(self) -> State:
+        """Return all of a checkpoint but the contents."""
+        return {
+            "settings": self._settings_(),
+            "rng": randomness.to_state(self.rng),
+            "sampler": self.sampler.checkpoint_state(),
+            "subclass": self.checkpoint_state(),
+        }
+
+    def _saved_attributes_(self, state: State) -> State:
+        """Return the attributes that `restore` is to assign, besides the contents and `rng`."""
+        return {}
+
+    # Pickles and copies
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return copyreg.__newobj__, (type(self),), pickling.streamed_state(self)  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> State:
+        state = super().__getstate__()
+        return {k: v for k, v in state.items() if k not in ("_lock_", "_contents_", "scratch_dir")}
+
+    def __setstate__(self, state: State) -> None:
+        if hasattr(self, "_contents_"):
+            super().__setstate__(state)
+        else:  # Since format 2, the contents come before the attributes.
+            attributes, contents = older_formats.pickled_buffer(state)
+            with self._load_(1, attributes, contents):
+                pass
+
+    def __copy__(self) -> Any:
+        return self._clone_(lambda value: value, {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._clone_(lambda value: copy.deepcopy(value, memo), memo)
+
+    def _clone_(self, copy_of: Callable[[Any], Any], memo: dict[int, Any]) -> Any:
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        with self._lock_:
+            fields, attributes = copy_of((self._fields_(), self.__getstate__()))
+            with clone._load_(VERSION, fields, self._contents_.checkpoint_state()):
+                pass
+        clone.__setstate__(attributes)
+        return clone
+
+    def _fields_(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._FIELDS_}
+
+    def _receive_(self, version: int, fields: State, outline: State) -> Any:
+        """Start to fill an empty instance from a pickle. Pickles name this method."""
+        return pickling.Receiver(outline, functools.partial(self._load_, version, fields))
+
+    def _load_(self, version: int, fields: State, contents: State) -> AbstractContextManager[None]:
+        scratch_dir = pickling.relocated(fields["scratch_dir"])
+        Subclassable.__setstate__(self, fields | {"scratch_dir": scratch_dir})
+        ReplayBuffer._assemble_(self)
+        return self._contents_.restore_state(older_formats.contents(version, contents, self))
 
 
 _NO_OVERRIDE = ReplayBuffer.on_sample

@@ -1,30 +1,19 @@
 """Keeps buffers usable in a forked child, whatever other threads were doing at the fork."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref
-from typing import Any, Protocol
-
-from rlparts.replay.contents import Contents
+from typing import Any
 
 # A call that takes longer than this is a save or the like, which a fork can safely come between.
 _PATIENCE_SECONDS = 1
-
-
-class Locked(Protocol):
-    _lock_: Any
-
-    @property
-    def _contents_(self) -> Contents: ...
 
 
 _buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _held_by_thread: dict[int, list[Any]] = {}
 
 
-def new_lock(buffer: Locked) -> Any:
+def new_lock(buffer: Any) -> Any:
     """Give a lock for `buffer`, which forks will wait for and then replace."""
     _buffers[id(buffer)] = buffer
     return threading.RLock()
@@ -33,19 +22,19 @@ def new_lock(buffer: Locked) -> Any:
 class _ReaderOfSharedFiles:
     """The lock of a buffer whose files are the parent's. Each call ends with a check of them."""
 
-    def __init__(self, buffer: Locked) -> None:
-        self._buffer, self._lock_ = weakref.proxy(buffer), threading.RLock()
-        self.acquire, self.release = self._lock_.acquire, self._lock_.release
+    def __init__(self, buffer: Any) -> None:
+        self._buffer, self._lock = weakref.proxy(buffer), threading.RLock()
+        self.acquire, self.release = self._lock.acquire, self._lock.release
 
     def __enter__(self) -> None:
         self.acquire()
 
     def __exit__(self, *error: object) -> None:
         self.release()
-        self._buffer._contents_.storage.memory.after_read()
+        self._buffer._contents_.storage.layout.memory.after_read()
 
 
-def _alive() -> list[Locked]:
+def _alive() -> list[Any]:
     found = (reference() for reference in _buffers.valuerefs())
     return [buffer for buffer in found if buffer is not None and hasattr(buffer, "_contents_")]
 
@@ -57,19 +46,19 @@ def _wait_for_calls() -> None:
             held.append(lock)
 
 
-def _go_on() -> None:
+def _release_locks() -> None:
     for lock in _held_by_thread.pop(threading.get_ident(), ()):
         lock.release()
 
 
 def _replace_locks() -> None:
-    _go_on()
+    _release_locks()
     for buffer in _alive():
-        shares_files = buffer._contents_.storage.memory.is_inherited
+        shares_files = buffer._contents_.storage.layout.memory.is_inherited
         buffer._lock_ = _ReaderOfSharedFiles(buffer) if shares_files else threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_wait_for_calls, after_in_parent=_go_on, after_in_child=_replace_locks
+        before=_wait_for_calls, after_in_parent=_release_locks, after_in_child=_replace_locks
     )

@@ -4,25 +4,25 @@ Among n sources, the row with id i in source k goes by the id `i * n + k`. The -
 in `[B, T]` ids stays -1.
 """
 
-from __future__ import annotations
-
 import contextlib
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from rlparts.nest import Node, batch_kind, map_leaves, name_of
-from rlparts.replay import fast_path, write_back
-from rlparts.replay.buffer import Batch, ReplayBuffer
-from rlparts.replay.fields import count_rows
-from rlparts.replay.forms import Form, take_apart
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.contents import Batch
 from rlparts.replay.priorities import check_errors
-from rlparts.replay.ring import PADDING, operand
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler, Uniform
+from rlparts.replay.storage import codegen
+from rlparts.replay.storage.fields import count_rows
+from rlparts.replay.storage.ring import PADDING, operand
 from rlparts.validation import (
     Array,
+    DType,
     ValidationError,
     as_array,
     as_integers,
@@ -32,7 +32,6 @@ from rlparts.validation import (
 )
 
 _LARGE_BYTES = 2**17
-_builder = functools.lru_cache(16)(fast_path.builder)
 
 
 def rows_needed(sampler: Sampler, batch_size: int, capacity: int, sources: int = 1) -> int:
@@ -49,12 +48,12 @@ def rows_needed(sampler: Sampler, batch_size: int, capacity: int, sources: int =
     return batch_size
 
 
-def draws_in_parts(buffer: ReplayBuffer[Any]) -> bool:
+def draws_in_parts(buffer: ReplayBuffer) -> bool:
     """Whether a batch may be drawn in parts. It may not if a user's code would see it."""
     return (
         type(buffer.sampler).draw in BUILT_IN_DRAWS
         and type(buffer).sample_batch is ReplayBuffer.sample_batch
-        and buffer._hook_() is None
+        and buffer._on_sample_or_none_() is None
     )
 
 
@@ -70,11 +69,10 @@ def check_joint_ids(ids: Any, issued: Sequence[int]) -> Array:
     """Accept `[B]` ids, or `[B, T]` ids with padding, as int64, below each source's next id."""
     array = as_array("ids", ids)
     over_time = array.ndim == 2
-    array = (
-        as_integers("ids", array.ravel()).reshape(array.shape)
-        if over_time
-        else as_integers("ids", array)
-    )
+    if over_time:
+        array = as_integers("ids", array.ravel()).reshape(array.shape)
+    else:
+        array = as_integers("ids", array)
     own, owners = np.divmod(array, len(issued))
     known = (array >= (PADDING if over_time else 0)) & (own < np.take(issued, owners))
     require("ids", array, known, "ids that were issued here")
@@ -84,20 +82,20 @@ def check_joint_ids(ids: Any, issued: Sequence[int]) -> Array:
 def priority_update(ids: Array, errors: Any, samplers: Iterable[Sampler]) -> tuple[Array, Array]:
     """Check `errors` for those of `samplers` that take any. Gives flat copies, without padding."""
     real = np.flatnonzero(ids != PADDING)
-    rules = [sampler.prioritization for sampler in samplers if sampler.prioritization]
-    if not rules:
+    all_settings = [sampler.prioritization for sampler in samplers if sampler.prioritization]
+    if not all_settings:
         raise invalid("sampler", "a Prioritized one", "one that keeps no priorities")
-    checked = [check_errors("errors", errors, ids.shape, rule, real) for rule in rules]
+    checked = [check_errors("errors", errors, ids.shape, each, real) for each in all_settings]
     return ids.ravel()[real], checked[0]
 
 
-def rehearse_update(buffer: ReplayBuffer[Any], ids: Array, values: Mapping[Any, Any]) -> None:
+def rehearse_update(buffer: ReplayBuffer, ids: Array, values: Mapping[Any, Any]) -> None:
     """Raise what `buffer.update(ids, values)` would, but change no row."""
     with buffer._lock_:
         storage = buffer._contents_.storage
         layout = storage.layout
         try:
-            write_back.plan(storage, storage.ring.select(ids), values)
+            storage.plan_update(storage.ring.check_ids(ids), values)
         finally:
             storage.layout = layout  # The plan may have widened a field.
 
@@ -119,7 +117,8 @@ def pick_rows(values: Mapping[Any, Any], rows: Array) -> Any:
     """Give the rows of each field of `values` that the `[B]` mask `rows` selects."""
 
     def pick(path: str, column: Any) -> Any:
-        if (count := count_rows(path, column)) != len(rows):
+        count = count_rows(path, column)
+        if count != len(rows):
             raise invalid(path, f"{len(rows)} rows, one for each id", str(count))
         if isinstance(column, list):
             return [column[row] for row in np.flatnonzero(rows)]
@@ -129,12 +128,13 @@ def pick_rows(values: Mapping[Any, Any], rows: Array) -> Any:
 
 
 def _shuffled(parts: Sequence[Array], order: Array) -> Array:
-    """`np.concatenate(parts)[order]`. Large parts are copied once, straight to their places."""
-    if parts[0].nbytes < _LARGE_BYTES:
+    """`np.concatenate(parts)[order]`. Large parts are copied once, straight to their rows."""
+    if parts[0].nbytes < _LARGE_BYTES or len({part.shape[1:] for part in parts}) > 1:
         return np.concatenate(parts).take(order, 0)
-    joined, places = np.empty((len(order), *parts[0].shape[1:]), parts[0].dtype), order.argsort()
+    joined, rows = np.empty((len(order), *parts[0].shape[1:]), parts[0].dtype), order.argsort()
     for part in parts:
-        joined[places[: len(part)]], places = part, places[len(part) :]
+        joined[rows[: len(part)]] = part
+        rows = rows[len(part) :]
     return joined
 
 
@@ -150,22 +150,27 @@ class Joiner:
     """Joins batches. A field has a dtype that holds every part's values, and never narrows again.
 
     Args:
-        sources: What errors call the places that the parts come from, such as "shards".
+        sources: What errors call the things that the parts come from, such as "shards".
+        dtypes: By path, the widest dtype that each field has come in so far.
     """
 
-    def __init__(self, sources: str) -> None:
-        self._sources = sources
-        self._dtypes: dict[str, np.dtype[Any]] = {}
-        # The structure of parts with these forms, which are known to need only concatenating.
-        self._plain: dict[tuple[Form, ...], Node] = {}
+    def __init__(self, sources: str, dtypes: Mapping[str, DType] | None = None) -> None:
+        self._sources, self.dtypes = sources, dict(dtypes or {})
+        self._expect(Node(""))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Joiner, (self._sources, self.dtypes)
+
+    def _expect(self, root: Node) -> None:
+        self._code = root.field_paths(), codegen.unpacker(root, batch=True), codegen.builder(root)
 
     def join(
         self,
         parts: Sequence[tuple[Any, Array, Array]],
-        rng: np.random.Generator,
+        rng: Generator,
         indices: Sequence[int] = (),
     ) -> Batch[Any]:
-        """Give one new batch that has the rows of all `parts`, in random order.
+        """Return one new batch that has the rows of all `parts`, in random order.
 
         Args:
             parts: The `data`, `ids` and `weights` of each batch.
@@ -181,24 +186,32 @@ class Joiner:
             shapes = [each.shape[1:] for each in ids]
             raise self._unlike("ids", "rows of one shape", shapes, indices) from None
         order = rng.permutation(len(all_ids))
-        pieces = [take_apart(nest, batch=True) or ((), []) for nest in data]
-        forms, fields = zip(*pieces, strict=True)
-        if root := self._plain.get(forms):
-            columns = [_shuffled(field, order) for field in zip(*fields, strict=True)]
-            joined = _builder(root)(*columns)
-        else:
-            root = Node.of(data[0], batch_kind)
-            by_path, dtypes = {}, {}
-            for path, field in self._fields(root, data, indices).items():
-                column, dtypes[path] = self._concatenate(path, field, len(order), indices)
-                by_path[path] = column.take(order, 0)
-            joined = root.build(by_path.__getitem__)
-            # Only a join that succeeds may widen a field.
-            if not dtypes.items() <= self._dtypes.items():
-                self._dtypes, self._plain = self._dtypes | dtypes, {}
-            if len(set(forms)) == 1 and [field.dtype for field in fields[0]] == [*dtypes.values()]:
-                self._plain[forms] = root
+        with suppress(ValueError):  # The usual batches are arrays like the last ones.
+            paths, unpack, build = self._code
+            fields = list(zip(*map(unpack, data), strict=True))
+            if self._are_ready(paths, fields, len(order)):
+                joined = build(*[_shuffled(field, order) for field in fields])
+                return Batch(joined, all_ids.take(order, 0), np.concatenate(weights).take(order))
+        root, dtypes, columns = Node.of(data[0], batch_kind), {}, {}
+        for path, field in self._fields(root, data, indices).items():
+            column, dtypes[path] = self._concatenate(path, field, len(order), indices)
+            columns[path] = column.take(order, 0)
+        self.dtypes |= dtypes  # Only a join that succeeds may widen a field.
+        self._expect(root)
+        joined = root.build(columns.__getitem__)
         return Batch(joined, all_ids.take(order, 0), np.concatenate(weights).take(order))
+
+    def _are_ready(self, paths: list[str], fields: list[tuple[Any, ...]], rows: int) -> bool:
+        """Whether each field's parts are arrays of its dtype, with `rows` rows in all."""
+        for path, parts in zip(paths, fields, strict=True):
+            dtype, missing = self.dtypes.get(path), rows
+            for part in parts:
+                if type(part) is not np.ndarray or part.dtype is not dtype or not part.ndim:
+                    return False
+                missing -= len(part)
+            if missing:
+                return False
+        return True
 
     def _fields(self, root: Node, data: Sequence[Any], indices: Sequence[int]) -> dict[str, Any]:
         """By path, that field of each part."""
@@ -215,7 +228,7 @@ class Joiner:
 
     def _concatenate(
         self, path: str, parts: Sequence[Any], rows: int, indices: Sequence[int]
-    ) -> tuple[Array, np.dtype[Any]]:
+    ) -> tuple[Array, DType]:
         """Return one field of all parts, and the widest dtype that it has come in."""
         name = f"{name_of(path)} across {self._sources}"
         fields = [part if type(part) is np.ndarray else as_array(name, part) for part in parts]
@@ -225,11 +238,11 @@ class Joiner:
         shapes = [field.shape[1:] for field in fields]
         if len(set(shapes)) > 1:
             raise self._unlike(path, "rows of one shape", shapes, indices)
-        dtype, dtypes = self._dtypes.get(path, fields[0].dtype), [field.dtype for field in fields]
+        dtype, dtypes = self.dtypes.get(path, fields[0].dtype), [field.dtype for field in fields]
         if set(dtypes) == {dtype}:
             return np.concatenate(fields), dtype
         # A buffer knows how to hold all these values unchanged, or that nothing can.
-        buffer: ReplayBuffer[Any] = ReplayBuffer(rows)
+        buffer: ReplayBuffer = ReplayBuffer(rows)
         try:
             widest = np.zeros((1, *shapes[0]), np.result_type(dtype, *dtypes))
             for field in (widest, *fields):
@@ -241,7 +254,7 @@ class Joiner:
     def _unlike(
         self, path: str, expected: str, found: Sequence[Any], indices: Sequence[int]
     ) -> ValidationError:
-        places = [f" in {self._sources}[{index}]" for index in indices] or [""] * len(found)
-        got = " and ".join(f"{each}{place}" for each, place in zip(found, places, strict=True))
+        labels = [f" in {self._sources}[{index}]" for index in indices] or [""] * len(found)
+        got = " and ".join(f"{each}{label}" for each, label in zip(found, labels, strict=True))
         remedy = "Give them one view, or an `on_sample` that makes their batches alike."
         return invalid(f"{name_of(path)} across {self._sources}", expected, got, remedy)

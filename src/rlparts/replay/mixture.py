@@ -10,10 +10,11 @@ from typing import Any
 
 import attrs
 import numpy as np
+from numpy.random import Generator
 
 from rlparts.randomness import to_generator
-from rlparts.replay.batch import Batch, shared_ones
 from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.contents import Batch, shared_ones
 from rlparts.replay.joining import (
     Joiner,
     check_joint_ids,
@@ -24,9 +25,12 @@ from rlparts.replay.joining import (
     route,
     rows_needed,
 )
+from rlparts.saving import older_formats
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
+    Shape,
+    State,
     ValidationError,
     as_floats,
     check_count,
@@ -37,7 +41,7 @@ from rlparts.validation import (
 )
 
 
-def _to_buffers(buffers: Iterable[ReplayBuffer[Any]]) -> tuple[ReplayBuffer[Any], ...]:
+def _to_buffers(buffers: Iterable[ReplayBuffer]) -> tuple[ReplayBuffer, ...]:
     if not isinstance(buffers, Sequence) or not buffers:
         raise invalid("buffers", "a list of one buffer or more", describe(buffers))
     return tuple(check_instance("buffers", buffer, ReplayBuffer) for buffer in buffers)
@@ -57,7 +61,7 @@ def _one_share_a_buffer(mixture: Mixture, field: object, shares: tuple[float, ..
 
 
 @functools.lru_cache(16)
-def _quotas(shares: tuple[float, ...], batch_size: int) -> tuple[list[float], tuple[int, ...]]:
+def _quotas(shares: tuple[float, ...], batch_size: int) -> tuple[list[float], Shape]:
     """Give the running totals of the shares' rows from 0, and each share's rows rounded up."""
     ends = [round(total * batch_size, 6) for total in itertools.accumulate(shares, initial=0)]
     return ends, tuple(
@@ -80,18 +84,6 @@ def _mean_of_1(weights: Array) -> Array:
     return weights / mean if mean else weights
 
 
-def _mark_draws(buffer: ReplayBuffer[Any]) -> tuple[Any, ...]:
-    """Note the buffer's counts of drawn rows, for `_rewind_draws`."""
-    draws = buffer._contents_.draws
-    return draws, draws._drawn, draws._ages, draws._recent, len(draws._recent)
-
-
-def _rewind_draws(buffer: ReplayBuffer[Any], mark: tuple[Any, ...]) -> None:
-    draws, drawn, ages, recent, length = mark
-    with buffer._lock_:
-        draws._drawn, draws._ages, draws._recent = drawn, ages, recent[:length]
-
-
 @attrs.define(slots=False, eq=False)
 class Mixture(Subclassable):
     """Draws each batch from several buffers, such as demonstrations and online experience.
@@ -106,13 +98,11 @@ class Mixture(Subclassable):
         seed: Governs all draws. The buffers' own generators are not used.
     """
 
-    buffers: tuple[ReplayBuffer[Any], ...] = attrs.field(
+    buffers: tuple[ReplayBuffer, ...] = attrs.field(
         converter=_to_buffers, on_setattr=attrs.setters.frozen
     )
     shares: Sequence[float] = attrs.field(converter=_to_shares, validator=_one_share_a_buffer)
-    rng: np.random.Generator = attrs.field(
-        default=None, alias="seed", converter=to_generator, repr=False
-    )
+    rng: Generator = attrs.field(default=None, alias="seed", converter=to_generator, repr=False)
     _joiner_: Joiner = attrs.field(init=False, repr=False, factory=lambda: Joiner("buffers"))
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
@@ -129,13 +119,14 @@ class Mixture(Subclassable):
         batch_size, rng = check_count("batch_size", batch_size), self.rng
         # Batches can be compared only once they are drawn, so a refusal has to undo the draws.
         random_state = rng.bit_generator.state
-        marks = list(map(_mark_draws, self.buffers))
+        marks = [buffer._contents_.draws.mark() for buffer in self.buffers]
         try:
             batch = self._draw_(batch_size)
         except BaseException:
             rng.bit_generator.state = random_state
             for buffer, mark in zip(self.buffers, marks, strict=True):
-                _rewind_draws(buffer, mark)
+                with buffer._lock_:
+                    buffer._contents_.draws.rewind(mark)
             raise
         weights = batch.weights
         largest = weights.item(weights.argmax())
@@ -178,6 +169,13 @@ class Mixture(Subclassable):
         for update in updates[1:]:
             rehearse_update(*update)
         return sum(buffer.update(own, picked) for buffer, own, picked in updates)
+
+    def __getstate__(self) -> State:
+        return super().__getstate__() | {"_joiner_": self._joiner_.dtypes}
+
+    def __setstate__(self, state: State) -> None:
+        super().__setstate__(state)
+        self._joiner_ = Joiner("buffers", older_formats.mixture_dtypes(self._joiner_))
 
     def _draw_(self, batch_size: int) -> Batch[Any]:
         sizes, parts, indices = self._share_out_(batch_size), [], []

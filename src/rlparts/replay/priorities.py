@@ -1,22 +1,33 @@
 """The priorities of one buffer's rows. The buffer owns them, so a sampler can be shared."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.random import Generator
 
-from rlparts.replay.encoding import Rows
-from rlparts.replay.memory import Extent, Memory
-from rlparts.replay.ring import Ring, Selection
-from rlparts.replay.sum_tree import SumTree
-from rlparts.validation import Array, ValidationError, as_array, check_number, check_shape, require
+from rlparts.replay.storage.memory import Extent, Memory
+from rlparts.replay.storage.ring import Ring, operand
+from rlparts.saving.state import Rows, check_range
+from rlparts.validation import (
+    Array,
+    Shape,
+    State,
+    ValidationError,
+    as_array,
+    check_number,
+    check_shape,
+    require,
+)
 
 # Between these, sums neither overflow nor lose digits to subnormal numbers.
 _MIN_TOTAL, _MAX_MASS = 1e-290, 1e280
 _ROUNDING = 1.000001
+_LEAF_BITS, _BITS = 3, 4  # Eight leaves are one cache line. Higher levels stay in cache.
+_TOP_SIZE = 1024
+_TARGETS_AT_ONCE = 1024  # Keeps the products in cache, and on one thread.
 
 
 class Prioritization(Protocol):
@@ -31,35 +42,30 @@ class Prioritization(Protocol):
 
 
 def check_errors(
-    name: str, errors: Any, shape: tuple[int, ...], rule: Prioritization, real: Array | None = None
+    name: str,
+    errors: Any,
+    shape: Shape,
+    settings: Prioritization,
+    real: Array | None = None,
 ) -> Array:
-    """Accept one error for each id, and give them as flat float64.
+    """Accept one error for each id, and return their sizes as flat float64.
 
     Args:
         shape: That of the ids. Either side may have a last axis of 1.
-        real: The flat places that count, if not all do.
+        real: The flat indices that count, if not all do.
     """
-    flat = _one_each(name, errors, shape, real).astype(np.float64)
-    _to_priorities(name, flat, rule.epsilon, _limit(rule.alpha))
-    return flat
+    errors = as_array(name, errors)
+    if errors.shape != shape and _squeezed(errors.shape) != _squeezed(shape):
+        check_shape(name, errors, shape)
+    errors = errors.ravel() if real is None else errors.take(real)
+    sizes: Array = np.abs(errors, dtype=np.float64)
+    limit = _limit(settings.alpha) - settings.epsilon
+    if len(sizes) and not sizes.item(sizes.argmax()) <= limit:
+        require(name, errors, sizes <= limit, f"finite numbers, at most {limit:.3g} in size")
+    return sizes
 
 
-def _one_each(name: str, errors: Any, shape: tuple[int, ...], real: Array | None) -> Array:
-    array = as_array(name, errors)
-    if array.shape != shape and _squeezed(array.shape) != _squeezed(shape):
-        check_shape(name, array, shape)
-    return array.ravel() if real is None else array.take(real)
-
-
-def _to_priorities(name: str, errors: Array, epsilon: float, limit: float) -> Array:
-    priorities: Array = np.abs(errors, dtype=np.float64)
-    priorities += epsilon
-    if len(errors) and not priorities.item(priorities.argmax()) <= limit:
-        require(name, errors, priorities <= limit, f"finite numbers, at most {limit:.3g} in size")
-    return priorities
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _squeezed(shape: Shape) -> Shape:
     return _squeezed(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
@@ -79,15 +85,16 @@ class Priorities:
     have no mass. The tree is brought up to date when it is next used, so `append` pays nothing.
     """
 
-    def __init__(self, ring: Ring, rule: Prioritization) -> None:
-        self._ring, self._rule, self._tree = ring, rule, SumTree(ring.capacity)
+    def __init__(self, ring: Ring, settings: Prioritization) -> None:
+        self._ring, self._settings, self._tree = ring, settings, _SumTree(ring.capacity)
         (self._values,) = Memory().zeros(Extent((ring.capacity,), np.float64))
-        self.limit = _limit(rule.alpha)  # The highest priority whose mass can be summed.
+        self.limit = _limit(settings.alpha)  # The highest priority whose mass can be summed.
         self._highest = 1.0
-        self._valued = 0  # Rows from this id on have yet to get their priority.
+        self._first_unset = 0  # Rows from this id on have yet to get their priority.
         self._drawable: Array | None = None  # Ascending ids, unless every row can be drawn.
-        self._low = self._high = 0  # The tree is right for these ids, and is zero for older ones,
-        self._whole = True  # unless a change to it was interrupted.
+        # The tree is right for the ids from `_low` up to `_high`, and is zero for older ones.
+        self._low = self._high = 0
+        self._is_intact = True  # False while the tree changes, and so after an interrupted change.
 
     @property
     def nbytes(self) -> int:
@@ -101,7 +108,7 @@ class Priorities:
 
     @highest.setter
     def highest(self, priority: float) -> None:
-        self._value_new_rows()
+        self._set_new_rows()
         self._highest = check_number("highest", priority, 0, self.limit * _ROUNDING)
 
     def total(self) -> float:
@@ -116,7 +123,7 @@ class Priorities:
         masses: Array = self._tree.leaves[self._ring.slots(ids)]
         return masses
 
-    def draw(self, batch_size: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    def draw(self, batch_size: int, rng: Generator) -> tuple[Array, Array]:
         """Draw one row from each of `batch_size` equal shares of the total mass.
 
         Returns:
@@ -150,114 +157,185 @@ class Priorities:
             indices = self._drawable.searchsorted(ring.ids_of(indices))
         return indices, masses
 
-    def check(self, name: str, errors: Any, rows: int) -> Array:
-        """Accept `rows` errors, as `[rows]` float64."""
-        return check_errors(name, errors, (rows,), self._rule)
-
     def get(self, ids: Array) -> Array:
         """Give the priorities of stored ids."""
-        self._value_new_rows()
+        self._set_new_rows()
         return self._values.take(self._ring.slots(ids))
 
-    def update(self, selection: Selection, errors: Any) -> int:
-        """Set priorities from errors, in the rows that are still stored. Gives how many were."""
-        ids, stored = selection.ids, selection.stored
-        errors = _one_each("errors", errors, selection.shape, selection.real)
-        priorities = _to_priorities("errors", errors, self._rule.epsilon, self.limit)
-        if stored is not None:
-            ids, priorities = ids[stored], priorities[stored]
-        self.set(ids, priorities)
-        return len(ids)
-
-    def set_new(self, ids: Array, priorities: Array) -> None:
-        """Give priorities to ids that were just issued, some of which may be gone already."""
-        stored = ids >= self._ring.first_id
-        self.set(ids[stored], priorities[stored])
-
-    def from_errors(self, name: str, errors: Any, rows: int) -> Array:
-        """Accept `rows` errors, and give their `[rows]` priorities."""
-        errors = _one_each(name, errors, (rows,), None)
-        return _to_priorities(name, errors, self._rule.epsilon, self.limit)
+    def from_errors(self, name: str, errors: Any, shape: Shape, real: Array | None = None) -> Array:
+        """Accept errors as `check_errors` does, and return their priorities."""
+        priorities = check_errors(name, errors, shape, self._settings, real)
+        priorities += self._settings.epsilon
+        return priorities
 
     def set(self, ids: Array, priorities: Array) -> None:
         """Give stored ids these priorities. Of repeated ids the last wins."""
         if not len(ids):
             return
         self._catch_up()
-        slots, masses = self._ring.slots(ids), np.power(priorities, self._rule.alpha)
+        slots, masses = self._ring.slots(ids), np.power(priorities, self._settings.alpha)
         if self._low > self._ring.first_id:
-            masses *= ids >= self._low
-        if (drawable := self._drawable) is not None:
-            masses *= drawable.searchsorted(ids, "right") - drawable.searchsorted(ids)
+            masses[ids < self._low] = 0
+        if self._drawable is not None:
+            masses[
+                self._drawable.searchsorted(ids, "right") == self._drawable.searchsorted(ids)
+            ] = 0
         highest = max(self._highest, priorities.item(priorities.argmax()))
-        self._whole, self._highest = False, highest
+        self._is_intact, self._highest = False, highest
         self._values.put(slots, priorities)
         self._tree.set(slots, masses)
-        self._whole = True
+        self._is_intact = True
 
     def restrict(self, drawable: Array | None, changed_from: int) -> None:
-        """Say which ids can be drawn (None for all), and the oldest for which that is news."""
+        """Take the ids that can be drawn (None for all), and the oldest id for which that changed."""
         if drawable is not None or self._drawable is not None:
             if drawable is None or self._drawable is None:
                 changed_from = 0
             self._drawable, self._high = drawable, min(self._high, changed_from)
 
-    def _value_new_rows(self) -> None:
+    def _set_new_rows(self) -> None:
         ring = self._ring
-        if self._valued != ring.next_id:
-            for span in ring.spans(max(self._valued, ring.first_id), ring.next_id):
+        if self._first_unset != ring.next_id:
+            for span in ring.spans(max(self._first_unset, ring.first_id), ring.next_id):
                 self._values[span] = self._highest
-            self._valued = ring.next_id
+            self._first_unset = ring.next_id
 
     def _catch_up(self) -> None:
-        ring, window = self._ring, self._rule.window
+        ring, window = self._ring, self._settings.window
         low, high = ring.first_id, ring.next_id
         if window is not None and self._drawable is None:
             low = max(low, high - window)
         elif window is not None and self._drawable is not None and window < len(self._drawable):
             low = max(low, self._drawable.item(-window))
-        if low == self._low and high == self._high and self._whole:
+        if low == self._low and high == self._high and self._is_intact:
             return
-        self._value_new_rows()
-        if not self._whole:
+        self._set_new_rows()
+        if not self._is_intact:
             self._low, self._high = -ring.capacity, 0
-        self._whole = False
+        self._is_intact = False
         # Ids of an earlier lap need no clearing, since newer ones have their slots.
-        self._refill(max(self._low, high - ring.capacity), low, counts=False)
-        self._refill(low, min(self._low, self._high), counts=True)
-        self._refill(max(low, min(self._high, high)), high, counts=True)
-        self._low, self._high, self._whole = low, high, True
+        self._refill(max(self._low, high - ring.capacity), low, in_play=False)
+        self._refill(low, min(self._low, self._high), in_play=True)
+        self._refill(max(low, min(self._high, high)), high, in_play=True)
+        self._low, self._high, self._is_intact = low, high, True
 
-    def _refill(self, start: int, stop: int, counts: bool) -> None:
-        """Work out the masses of these ids again, which are 0 unless the rows count."""
+    def _refill(self, start: int, stop: int, in_play: bool) -> None:
+        """Work out the masses of these ids again. Unless they are `in_play`, those are 0."""
         if start >= stop:
             return
         ring, leaves, drawable = self._ring, self._tree.leaves, self._drawable
         spans = ring.spans(start, stop)
         for span in spans:
-            if counts and drawable is None:
-                np.power(self._values[span], self._rule.alpha, leaves[span])
+            if in_play and drawable is None:
+                np.power(self._values[span], self._settings.alpha, leaves[span])
             else:
                 leaves[span] = 0
-        if counts and drawable is not None:
+        if in_play and drawable is not None:
             slots = drawable[drawable.searchsorted(start) : drawable.searchsorted(stop)]
             slots = ring.slots(slots)
-            leaves[slots] = np.power(self._values[slots], self._rule.alpha)
+            leaves[slots] = np.power(self._values[slots], self._settings.alpha)
         for span in spans:
             self._tree.refresh(span)
 
-    def to_state(self) -> dict[str, Any]:
-        """Describe the priorities for a checkpoint."""
-        self._value_new_rows()
+    def check_valid(self) -> None:
+        """Assert that the leaves are the masses of the rows in play, and each parent their sum."""
+        self._catch_up()
+        ring, tree = self._ring, self._tree
+        ids = np.array(ring.ids, np.int64) if self._drawable is None else self._drawable
+        slots = ring.slots(ids[-(self._settings.window or len(ids)) :])
+        masses = np.zeros_like(tree.leaves)
+        masses[slots] = self._values[slots] ** self._settings.alpha
+        assert np.allclose(tree.leaves, masses, atol=0)
+        for level in tree.levels:
+            assert np.allclose(level.parents[: len(level.families)], level.families.sum(1), atol=0)
+
+    def checkpoint_state(self) -> State:
+        """Describe the priorities of the stored rows."""
+        self._set_new_rows()
         return {"highest": self._highest, "values": Rows.of(self._ring.stored(self._values))}
 
-    def start_loading(self, state: Mapping[str, Any]) -> None:
-        """Send the rows of `to_state` into new priorities."""
-        self._valued, self.highest = self._ring.next_id, state["highest"]
+    @contextmanager
+    def restore_state(self, state: State) -> Iterator[None]:
+        """Fill new priorities."""
+        self._first_unset = self._ring.next_id
+        self.highest = state["highest"]
         state["values"].copy_into(self._ring.stored(self._values))
+        yield
+        check_range("a priority", self._ring.stored(self._values), 0, self.limit * _ROUNDING)
 
-    def finish_loading(self) -> None:
-        """Check the priorities that have arrived."""
-        for part in filter(len, self._ring.stored(self._values)):
-            if not 0 <= part.min() <= part.max() <= self.limit * _ROUNDING:
-                raise ValueError("a priority is negative, too large or not a number")
+
+class _Level:
+    """The children of a level of parents, as one family of `2**bits` a parent.
+
+    A small draw is all call overhead. The operands that are prepared here save a tenth of it.
+    """
+
+    def __init__(self, masses: Array, parents: Array, bits: int) -> None:
+        size = 1 << bits
+        self.view, self.families, self.parents = masses.data, masses.reshape(-1, size), parents
+        self.bits, self.shift, self.ones = bits, operand(bits), np.ones(size)
+        self.later = np.tri(size, k=-1)  # `family @ later` sums the children after each child.
+        self.starts = np.arange(_TARGETS_AT_ONCE) * size
+
+
+class _SumTree:
+    """A wide tree of sums, which finds leaves in proportion to their mass in a few NumPy calls.
+
+    A parent is always summed afresh from its children, so rounding never accumulates.
+    """
+
+    def __init__(self, size: int) -> None:
+        sizes, bits = [size], list[int]()
+        while sizes[-1] > _TOP_SIZE:
+            bits.append(_BITS if bits else _LEAF_BITS)
+            parents = -(-sizes.pop() >> bits[-1])
+            sizes += [parents << bits[-1], parents]
+        self.arrays = Memory().zeros(*(Extent((size,), np.float64) for size in sizes))
+        self.leaves, self._top = self.arrays[0], self.arrays[-1]
+        self.levels = list(map(_Level, self.arrays, self.arrays[1:], bits))  # Leaves first.
+
+    def set(self, slots: Array, masses: Array) -> None:
+        """Give leaves their masses. Of repeated slots the last wins."""
+        self.leaves.put(slots, masses)
+        for level in self.levels:
+            slots = slots >> level.shift
+            level.parents[slots] = level.families.take(slots, 0).dot(level.ones)
+
+    def refresh(self, span: slice) -> None:
+        """Bring the sums up to date after a write to `leaves[span]`."""
+        for level in self.levels:
+            span = slice(span.start >> level.bits, ((span.stop - 1) >> level.bits) + 1)
+            level.parents[span] = level.families[span].dot(level.ones)
+
+    def top_sums(self) -> Array:
+        """Running sums over the top level. The last is the total."""
+        return np.add.accumulate(self._top)
+
+    def mass_before(self, slot: int, top_sums: Array) -> float:
+        mass = 0.0
+        for level in self.levels:
+            parent = slot >> level.bits
+            mass += sum(level.view[parent << level.bits : slot])
+            slot = parent
+        return mass + top_sums.item(slot - 1) if slot else mass
+
+    def find(self, targets: Array, top_sums: Array) -> Array:
+        """The leaf at which the running sum passes each target.
+
+        Rounding can, very rarely, give a neighbour that has no mass.
+        """
+        count = len(targets)
+        if count > _TARGETS_AT_ONCE:
+            parts = np.array_split(targets, -(-count // _TARGETS_AT_ONCE))
+            return np.concatenate([self.find(part, top_sums) for part in parts])
+        nodes = top_sums[:-1].searchsorted(targets, "right")
+        # Measured back from a node's end, a target always falls in one of its children.
+        to_end = top_sums[nodes] - targets
+        column = to_end[:, None]
+        for level in reversed(self.levels):
+            later = level.families.take(nodes, 0).dot(level.later)
+            children = (later < column).argmax(1)
+            nodes = (nodes << level.shift) + children
+            if level is not self.levels[0]:
+                to_end -= later.take(level.starts[:count] + children)
+        return nodes

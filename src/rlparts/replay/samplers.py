@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 import numpy as np
+from numpy.random import Generator
 
 from rlparts.replay.priorities import Priorities, Prioritization
-from rlparts.replay.ring import operand
+from rlparts.replay.storage.ring import operand
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
+    State,
     ValidationError,
     as_floats,
     as_integers,
@@ -49,7 +51,7 @@ class Sampler(Subclassable):
         return None
 
     def draw(
-        self, count: int, batch_size: int, rng: np.random.Generator, priorities: Priorities | None
+        self, count: int, batch_size: int, rng: Generator, priorities: Priorities | None
     ) -> Draw:
         """Choose the rows of one batch.
 
@@ -64,11 +66,11 @@ class Sampler(Subclassable):
         """
         raise NotImplementedError
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> State:
         """Give the plain data that must be equal for a checkpoint to be restored."""
         return {}
 
-    def checkpoint_state(self) -> dict[str, Any]:
+    def checkpoint_state(self) -> State:
         """Give what changes during a run, as plain data, to be saved with the buffer."""
         return {}
 
@@ -89,7 +91,7 @@ class Uniform(Sampler):
     window: int | None = attrs.field(default=None, **checked(check_count, "window", optional=True))
 
     def draw(
-        self, count: int, batch_size: int, rng: np.random.Generator, priorities: Priorities | None
+        self, count: int, batch_size: int, rng: Generator, priorities: Priorities | None
     ) -> Draw:
         """Give `[B]` indices in random order, and no weights. See `Sampler.draw`.
 
@@ -103,18 +105,18 @@ class Uniform(Sampler):
             expected = f"at most the {window} rows {where}"
             raise TooFewRows(*invalid("batch_size", expected, str(batch_size), remedy).args)
         if type(rng) is IntegerSeed:
-            indices = rng.frozen_stream().choice(window, batch_size, self.replace).astype(np.int64)
+            indices = rng.random_state().choice(window, batch_size, self.replace).astype(np.int64)
         elif self.replace:
             indices = _below(window, batch_size, rng)
         else:
             indices = _distinct(window, batch_size, rng)
         return (indices if window == count else indices + (count - window)), None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> State:
         """Give `replace`."""
         return {"replace": self.replace}
 
-    def checkpoint_state(self) -> dict[str, Any]:
+    def checkpoint_state(self) -> State:
         """Give `window`."""
         return {"window": self.window}
 
@@ -123,12 +125,12 @@ class Uniform(Sampler):
         self.window = state["window"]
 
 
-def _below(count: int, size: int, rng: np.random.Generator) -> Array:
+def _below(count: int, size: int, rng: Generator) -> Array:
     """`rng.integers(count, size=size)`, in a third of the time."""
     return (rng.random(size) * operand(float(count))).astype(np.int64)
 
 
-def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
+def _distinct(count: int, size: int, rng: Generator) -> Array:
     """`rng.choice(count, size, replace=False)`, several times quicker where repeats are rare.
 
     Getting rid of repeats treats all rows alike, so every ordered subset stays equally likely.
@@ -138,7 +140,8 @@ def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
         while True:
             ordered = indices.copy()
             ordered.sort()
-            if not np.count_nonzero(repeats := ordered[1:] == ordered[:-1]):
+            repeats = ordered[1:] == ordered[:-1]
+            if not np.count_nonzero(repeats):
                 return indices
             for index in ordered[1:][repeats].tolist():
                 indices[(indices == index).argmax()] = rng.random() * count
@@ -149,7 +152,8 @@ def _distinct(count: int, size: int, rng: np.random.Generator) -> Array:
         keys.sort()
         ordered, is_first = keys >> bits, np.ones(drawn, bool)
         is_first[keys[1:][ordered[1:] == ordered[:-1]] % (1 << bits)] = False
-        if len(indices := indices[is_first]) >= size:
+        indices = indices[is_first]
+        if len(indices) >= size:
             return indices[:size]
     return rng.choice(count, size, replace=False)
 
@@ -181,18 +185,18 @@ class Prioritized(Sampler):
         return self
 
     def draw(
-        self, count: int, batch_size: int, rng: np.random.Generator, priorities: Priorities | None
+        self, count: int, batch_size: int, rng: Generator, priorities: Priorities | None
     ) -> Draw:
         """Give `[B]` indices in random order, and their float32 weights. See `Sampler.draw`."""
         assert priorities is not None
         indices, masses = priorities.draw(batch_size, rng)
         return indices, importance_weights(masses, self.beta)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> State:
         """Give `alpha` and `epsilon`."""
         return {"alpha": self.alpha, "epsilon": self.epsilon}
 
-    def checkpoint_state(self) -> dict[str, Any]:
+    def checkpoint_state(self) -> State:
         """Give `beta` and `window`."""
         return {"beta": self.beta, "window": self.window}
 
@@ -211,28 +215,28 @@ def importance_weights(masses: Array, beta: float) -> Array:
     return weights
 
 
-class IntegerSeed(np.random.Generator):
-    """`default_rng(seed)`, which also offers the stream of `RandomState(seed)` to `Uniform`."""
+class IntegerSeed(Generator):
+    """`default_rng(seed)`, which also offers `RandomState(seed)` to `Uniform`."""
 
     def __init__(self, seed: Any) -> None:
         self._seed: int | None = check_count("seed", seed, 0, 2**32 - 1)
         super().__init__(np.random.PCG64(self._seed))
 
-    def spawn(self, n_children: int) -> list[np.random.Generator]:
-        return np.random.Generator(self.bit_generator).spawn(n_children)
+    def spawn(self, n_children: int) -> list[Generator]:
+        return Generator(self.bit_generator).spawn(n_children)
 
-    def frozen_stream(self) -> np.random.RandomState:
-        if not hasattr(_per_thread, "frozen"):
-            _per_thread.frozen = np.random.RandomState(0)  # Far slower to build than to reseed.
-        stream: np.random.RandomState = _per_thread.frozen
+    def random_state(self) -> np.random.RandomState:
+        if not hasattr(_per_thread, "state"):
+            _per_thread.state = np.random.RandomState(0)  # Far slower to build than to reseed.
+        state: np.random.RandomState = _per_thread.state
         if self._seed is not None:
-            stream.seed(self._seed)
+            state.seed(self._seed)
             self._seed = None
-        return stream
+        return state
 
 
 def checked_draw(
-    sampler: Sampler, count: int, size: int, rng: np.random.Generator, priorities: Priorities | None
+    sampler: Sampler, count: int, size: int, rng: Generator, priorities: Priorities | None
 ) -> Draw:
     """Check and shuffle what a user's sampler draws."""
     before = repr(rng.bit_generator.state)

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlparts.randomness import spawn, to_generator
+from rlparts.randomness import to_generator
 from rlparts.root.legal import Floats, LegalActions, mix_one_root
 from rlparts.root.noise import DirichletNoise, Noise
 from rlparts.subclassing import Subclassable
@@ -131,5 +131,5 @@ class RootNoiseMixer(Subclassable):
         Raises:
             ValidationError: `n` is not a whole number from 0 to a million.
         """
-        streams = spawn(self.rng, check_count("n", n, 0, 10**6))
+        streams = self.rng.spawn(check_count("n", n, 0, 10**6))
         return [copy.deepcopy(self, memo={id(self.rng): stream}) for stream in streams]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import attrs
 
-from rlparts.replay.buffer import Batch, ReplayBuffer
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.contents import Batch
 from rlparts.replay.joining import rows_needed
 from rlparts.replay.samplers import Sampler
 from rlparts.validation import ValidationError, check_count, check_instance, checked, invalid

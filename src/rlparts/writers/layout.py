@@ -11,8 +11,8 @@ import attrs
 import numpy as np
 
 from rlparts.nest import Node, batch_kind
-from rlparts.replay.forms import Part, Pieces
 from rlparts.validation import REAL_DTYPES, Array
+from rlparts.writers.forms import Part, Pieces
 from rlparts.writers.write import Write
 
 

@@ -12,8 +12,8 @@ from rlparts.episodes.step import Step
 from rlparts.episodes.views import NStep, View
 from rlparts.nest import batch_kind, leaves
 from rlparts.replay.buffer import ReplayBuffer
-from rlparts.replay.fields import count_rows
 from rlparts.replay.priorities import check_errors
+from rlparts.replay.storage.fields import count_rows
 from rlparts.validation import Array, ValidationError, describe, invalid
 from rlparts.writers.write import Write
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlparts.replay.buffer import ReplayBuffer
-from rlparts.replay.forms import is_tensor
 from rlparts.validation import Array, as_array, invalid
+from rlparts.writers.forms import is_tensor
 
 
 class Write(NamedTuple):

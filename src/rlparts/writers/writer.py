@@ -13,11 +13,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlparts.episodes.step import Step, check_step
-from rlparts.replay.buffer import ReplayBuffer
-from rlparts.replay.bulk import check_many
-from rlparts.replay.fields import count_rows
-from rlparts.replay.forms import Form, Pieces, take_apart
+from rlparts.replay.buffer import ReplayBuffer, check_many
+from rlparts.replay.storage.fields import count_rows
 from rlparts.validation import as_integers, check_count, check_flag, check_shape, invalid, require
+from rlparts.writers.forms import Form, Pieces, take_apart
 from rlparts.writers.layout import Layout, Packed, stack
 from rlparts.writers.ratio import check_positive
 from rlparts.writers.terms import Rehearsal, Terms

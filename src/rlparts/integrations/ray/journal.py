@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from rlparts.replay.atomic_file import replacing
+from rlparts.saving.atomic_file import replacing
 from rlparts.validation import Array
 
 _RESERVE = 2**16  # Serials set aside on disk at a time, so that few writes wait for the disk.

@@ -18,8 +18,9 @@ import numpy as np
 from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch, when_collected
 from rlparts.integrations.ray.sender import Sender
 from rlparts.integrations.ray.shard import Description, Host, Plan, Status, ray
-from rlparts.randomness import spawn, to_generator
-from rlparts.replay.buffer import Batch, ReplayBuffer
+from rlparts.randomness import to_generator
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.contents import Batch
 from rlparts.replay.joining import (
     Joiner,
     check_joint_ids,
@@ -193,7 +194,7 @@ class ShardedReplay(Paced):
                 earlier = fetch(
                     self._cluster_.call(0, "count_copy", local.pickled_as), self.timeout
                 )
-                self.rng, local.pickled_as = spawn(self.rng, earlier + 1)[-1], ""
+                self.rng, local.pickled_as = self.rng.spawn(earlier + 1)[-1], ""
             while not local.ready:
                 self._collect_(local.requested or self._request_(batch_size, wait=True))
                 local.requested = self._request_(batch_size, wait=False) if self.prefetch else None
@@ -264,7 +265,7 @@ class ShardedReplay(Paced):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rng": spawn(self.rng, 1)[0], "_local_": uuid.uuid4().hex}
+        return super().__getstate__() | {"rng": self.rng.spawn(1)[0], "_local_": uuid.uuid4().hex}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_local_": _Local(state["_local_"])})

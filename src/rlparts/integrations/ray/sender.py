@@ -17,8 +17,8 @@ from rlparts.integrations.ray.cluster import (
     when_collected,
 )
 from rlparts.integrations.ray.shard import Status, Ticket, ray
-from rlparts.replay.forms import is_tensor
 from rlparts.validation import ValidationError
+from rlparts.writers.forms import is_tensor
 from rlparts.writers.layout import Packed
 from rlparts.writers.write import Portable, Write
 

@@ -14,10 +14,11 @@ import numpy as np
 from rlparts.episodes.step import Step
 from rlparts.integrations.ray.journal import Journal, Receipt
 from rlparts.nest import Node, attribute_names, batch_kind
-from rlparts.replay.buffer import Batch, ReplayBuffer
+from rlparts.replay.buffer import ReplayBuffer
+from rlparts.replay.contents import Batch
 from rlparts.replay.joining import draws_in_parts, joint_ids, pick_rows, rehearse_update
-from rlparts.replay.ring import PADDING
 from rlparts.replay.samplers import Sampler
+from rlparts.replay.storage.ring import PADDING
 from rlparts.validation import Array, check_instance, import_extra, invalid
 from rlparts.writers.receiver import Receiver
 from rlparts.writers.terms import Terms

@@ -20,7 +20,7 @@ from rlparts.integrations.sb3.arrays import StockArrays
 from rlparts.integrations.sb3.inputs import StepReader
 from rlparts.integrations.sb3.view import NStepParts
 from rlparts.randomness import restored, to_generator
-from rlparts.replay.pickling import RELOCATORS
+from rlparts.saving.pickling import RELOCATORS
 from rlparts.validation import (
     Array,
     as_integers,

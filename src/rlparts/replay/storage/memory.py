@@ -1,6 +1,4 @@
-"""Where columns live: in RAM, or in nameless temporary files."""
-
-from __future__ import annotations
+"""Where arrays and growing runs of bytes live: in RAM, or in nameless temporary files."""
 
 import contextlib
 import itertools
@@ -11,12 +9,13 @@ import shutil
 import sys
 import tempfile
 import weakref
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rlparts.validation import Array, ValidationError, describe, invalid
+from rlparts.validation import Array, Shape, ValidationError, describe, invalid
 
 _CACHE_LINE = 64
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
@@ -26,7 +25,7 @@ _ONE_WRITER = "Use an `Inbox` to write from other processes, or give each its ow
 class Extent(NamedTuple):
     """The shape and dtype of an array that is yet to be allocated."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: Any
 
     @property
@@ -77,10 +76,9 @@ class Memory:
         try:
             yield
         except (MemoryError, ValueError, OSError, OverflowError) as error:
-            in_ram = self.scratch_dir is None
-            place = "memory" if in_ram else f"disk in {self.scratch_dir} ({error})"
+            room = f"disk in {self.scratch_dir} ({error})" if self.scratch_dir else "memory"
             raise ValidationError(
-                f"capacity: needs {nbytes} bytes ({nbytes / 1e9:,.1f} GB) of {place}, which cannot"
+                f"capacity: needs {nbytes} bytes ({nbytes / 1e9:,.1f} GB) of {room}, which cannot"
                 " be allocated. Lower it, pin smaller dtypes, or pass a `scratch_dir` with room."
             ) from error
 
@@ -108,7 +106,8 @@ class Memory:
             if self.is_inherited:
                 got = "one from a forked process, which shares its files"
                 raise invalid("scratch_dir", "writes from the buffer's owner", got, _ONE_WRITER)
-            self._shared_writes[0] = self._writes = self._writes + 1
+            self._writes += 1
+            self._shared_writes[0] = self._writes
 
     def after_read(self) -> None:
         """Refuse what a forked process has read, if the owner has written since the fork."""
@@ -118,41 +117,104 @@ class Memory:
             raise invalid("scratch_dir", "the rows as they were at the fork", got, remedy)
 
 
-class Block:
-    """Bytes that can grow without being copied, where the system allows that."""
+class Arena:
+    """A growing run of bytes for rows of varying size or for frames, handed out in whole units.
 
-    def __init__(self, memory: Memory, nbytes: int) -> None:
+    Nothing is given back one row at a time. Now and then the owner tells `keep` what is still in
+    use, and the gaps are filled again. So a write that fails half way leaks nothing for long.
+
+    Attributes:
+        used: The end of the last allocation, in units. Memory beyond it has not been touched.
+        fresh: How many units were handed out since the last `keep`.
+    """
+
+    def __init__(self, memory: Memory, unit: int = 1, expected: int = 0) -> None:
+        self.unit, self.used, self.fresh = unit, 0, 0
+        self._gaps: list[tuple[int, int]] = []  # Size and start, by size.
+        self._next = self._end = 0  # The gap that is being filled.
         self._memory, self._file = memory, None
-        with memory.refusing(nbytes):
+        with memory.refusing(expected * unit):
             if memory.scratch_dir is not None:
                 self._file = tempfile.TemporaryFile(dir=memory.scratch_dir)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            self.bytes = self._map(max(nbytes, mmap.PAGESIZE))
+            self.data = self._map(max(expected * unit, mmap.PAGESIZE))
 
-    def reserve(self, nbytes: int) -> None:
-        """Make room for `nbytes`, keeping what is there."""
-        if nbytes > len(self.bytes):
-            nbytes += nbytes // 4
+    def add(self, data: bytes | memoryview) -> int:
+        """Store a whole number of units, and return their start."""
+        unit, nbytes = self.unit, len(data)
+        start = self.allocate(nbytes // unit)
+        self.data[start * unit : start * unit + nbytes] = data
+        return start
+
+    def allocate(self, size: int) -> int:
+        """Return the start of `size` free units."""
+        self.fresh += size
+        if self._next + size <= self._end or self._open_gap(size):
+            self._next += size
+            return self._next - size
+        nbytes = (self.used + size) * self.unit
+        if nbytes > len(self.data):
             with self._memory.refusing(nbytes):
-                self.bytes = self._map(nbytes) if self._file else self._grown(nbytes)
+                self._grow(nbytes + nbytes // 4)
+        self.used += size
+        return self.used - size
+
+    def _open_gap(self, size: int) -> bool:
+        """Go on in the smallest gap that has room, if there is one."""
+        gaps = self._gaps
+        if not gaps or gaps[-1][0] < size:
+            return False
+        room, start = gaps.pop(bisect_left(gaps, (size, 0)))
+        rest = self._end - self._next, self._next
+        self._next, self._end = start, start + room
+        if rest[0] * 4 > size:
+            insort(gaps, rest)
+        return True
+
+    def keep(self, starts: Array, stops: Array) -> None:
+        """Free all but these allocations, which come in ascending order."""
+        gaps, used = [], 0
+        if len(starts):
+            # Slivers would cost more to list than they hold. They join their neighbours later.
+            least = max(1, int(stops.sum() - starts.sum()) // (4 * len(starts)))
+            sizes = starts[1:] - stops[:-1]
+            (found,) = (sizes >= least).nonzero()
+            gaps = list(zip(sizes[found].tolist(), stops[found].tolist(), strict=True))
+            gaps, used = sorted([(starts.item(0), 0), *gaps]), stops.item(-1)
+        self._gaps, self._next, self._end, self.used, self.fresh = gaps, 0, 0, used, 0
+
+    def read(self, spans: Array) -> list[bytes]:
+        """Copy bytes out, from `[B, 2]` starts and stops."""
+        data, starts, stops = self.data, spans[:, 0].tolist(), spans[:, 1].tolist()
+        return [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+    def units(self) -> Array:
+        """Return a `[used, unit]` view. Drop it soon: while it lives, growing takes a copy."""
+        return np.ndarray((self.used, self.unit), np.uint8, self.data)
+
+    def check_valid(self, starts: Array, stops: Array) -> None:
+        """Assert that these allocations, which are all that are in use, and the gaps are apart."""
+        spans = [*zip(starts, stops, strict=True), (self._next, self._end)]
+        spans += [(start, start + size) for size, start in self._gaps]
+        edges = [edge for span in sorted(spans) if span[0] < span[1] for edge in span]
+        assert edges == sorted(edges)
+        assert max(edges, default=0) <= self.used <= len(self.data) // self.unit
 
     def _map(self, nbytes: int) -> mmap.mmap:
         if self._file:
             return self._memory.map(self._file, nbytes)
         return _advised(mmap.mmap(-1, nbytes, **_PRIVATE), on_disk=False)
 
-    def _grown(self, nbytes: int) -> mmap.mmap:
+    def _grow(self, nbytes: int) -> None:
+        if self._file:
+            self.data = self._map(nbytes)
+            return
         try:
-            self.bytes.resize(nbytes)
-            return self.bytes
-        except (
-            AttributeError,
-            SystemError,
-            BufferError,
-        ):  # macOS cannot, and nobody can under a live view.
+            self.data.resize(nbytes)
+        except (AttributeError, SystemError, BufferError):  # On macOS, or under a live view.
             larger = self._map(nbytes)
-            larger[: len(self.bytes)] = self.bytes
-            return larger
+            larger[: len(self.data)] = self.data
+            self.data = larger
 
 
 def _aligned(nbytes: int) -> int:

@@ -1,7 +1,5 @@
 """Replacing a file so that a crash at any moment leaves the old one or the new one."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import glob
@@ -116,5 +114,6 @@ def _remove_if_abandoned(leftover: str) -> None:
 def _sync_folder(folder: str) -> None:
     """Make a rename durable. Windows and some file systems cannot, and the file is saved anyway."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
         os.fsync(descriptor)

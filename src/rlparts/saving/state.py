@@ -1,4 +1,9 @@
-"""Python values as JSON and back, exactly, and without pickle unless it is allowed."""
+"""What a state is made of: `Rows`, and Python values that go to JSON and back exactly.
+
+Every class with something to save has `checkpoint_state()` and `restore_state(state)`. A pickle
+delivers its rows only after the rest. So where a state holds `Rows`, `restore_state` is a context
+manager: on entry it says where they go, inside the block they arrive, and on exit it checks them.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +21,44 @@ import attrs
 import numpy as np
 
 from rlparts.nest import attribute_names, defaults_of
-from rlparts.validation import Array, ValidationError, check_count, describe, invalid
+from rlparts.validation import (
+    Array,
+    DType,
+    Shape,
+    State,
+    ValidationError,
+    check_count,
+    describe,
+    invalid,
+)
 
-CHUNK_BYTES = 2**18
+VERSION = 3  # Of checkpoints and pickles alike.
+CHUNK_BYTES = 2**18  # This much stays in the processor's cache.
 _PLAIN_KINDS = {kind.__name__: kind for kind in (list, tuple, dict, OrderedDict, NoneType)}
+
+
+def check_version(version: int) -> None:
+    if version not in range(1, VERSION + 1):
+        got = f"version {version}, from a newer rlparts"
+        raise invalid("checkpoint", f"format version 1 to {VERSION}", got, "Upgrade rlparts.")
+
+
+def check_range(name: str, parts: list[Array], low: float, high: float) -> None:
+    """Refuse rows that have arrived, unless all of their values are within the bounds."""
+    if any(len(part) and not low <= part.min() <= part.max() <= high for part in parts):
+        raise ValueError(f"{name} is outside {low} to {high}")
+
+
+def rows_per_chunk(row_shape: Shape, dtype: DType) -> int:
+    return 1 + CHUNK_BYTES // (math.prod(row_shape) * dtype.itemsize or 1)
 
 
 @attrs.frozen
 class Rows:
     """An array that is too large to copy whole, as a stream of chunks of its rows."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    shape: Shape
+    dtype: DType
     chunks: Callable[[], Iterable[Array]]
 
     @classmethod
@@ -35,10 +66,6 @@ class Rows:
         """The concatenation of `parts`."""
         shape, dtype = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype
         return cls(shape, dtype, lambda: parts)
-
-    @property
-    def rows_per_chunk(self) -> int:
-        return max(1, CHUNK_BYTES // max(1, math.prod(self.shape[1:]) * self.dtype.itemsize))
 
     def map(self, function: Callable[[Array], Array]) -> Rows:
         """These rows, each put through a function that works on any number of them."""
@@ -48,7 +75,7 @@ class Rows:
 
     def pieces(self) -> Iterator[Array]:
         """The chunks, cut to at most about `CHUNK_BYTES`."""
-        step = self.rows_per_chunk
+        step = rows_per_chunk(self.shape[1:], self.dtype)
         for chunk in self.chunks():
             yield from (chunk[start : start + step] for start in range(0, len(chunk), step))
 
@@ -59,8 +86,8 @@ class Rows:
             filler.put(chunk)
         filler.check_full()
 
-    def whole(self, dtype: Any, most: int) -> Array:
-        """Give a vector that takes these rows through `copy_into`, if there are `most` or fewer."""
+    def to_vector(self, dtype: Any, most: int) -> Array:
+        """Return a new vector that these rows are copied into. There may be `most` of them."""
         array = np.zeros(check_count("rows", self.shape[0], 0, most), dtype)
         self.copy_into([array])
         return array
@@ -90,48 +117,46 @@ class Filler:
             raise ValueError("rows are missing")
 
 
-def encode(name: str, value: Any, allow_pickle: bool) -> Any:
+def to_json(name: str, value: Any, allow_pickle: bool) -> Any:
     """Give what `json` can write. Whatever JSON lacks becomes `{"$tag": content}`."""
     try:
-        return _encode(value)
+        return _to_json(value)
     except (TypeError, RecursionError):
         if not allow_pickle:
             remedy = "Pass allow_pickle=True to both `save` and `restore`."
             raise invalid(name, "plain data", describe(value), remedy) from None
     try:
-        return {"$pickle": _text(pickle.dumps(value))}
+        return {"$pickle": _base64(pickle.dumps(value))}
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise invalid(name, "an object that can be pickled", describe(value)) from error
 
 
-def _encode(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     kind = type(value)
     if kind in (NoneType, bool, int, float, str):
         return value
     if kind is list:
-        return [_encode(item) for item in value]
+        return [_to_json(item) for item in value]
     if kind is dict and all(type(key) is str and key[:1] != "$" for key in value):
-        return {key: _encode(item) for key, item in value.items()}
+        return {key: _to_json(item) for key, item in value.items()}
     if kind in (tuple, set, dict):
         items = [list(pair) for pair in value.items()] if kind is dict else list(value)
-        return {f"${kind.__name__}": _encode(items)}
+        return {f"${kind.__name__}": _to_json(items)}
     if kind is bytes:
-        return {"$bytes": _text(value)}
+        return {"$bytes": _base64(value)}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
-        content = [value.dtype.str, list(value.shape), _text(np.asarray(value).tobytes())]
+        content = [value.dtype.str, list(value.shape), _base64(np.asarray(value).tobytes())]
         if value.dtype.itemsize and value.dtype.isbuiltin != 2:
             return {"$array" if kind is np.ndarray else "$scalar": content}
-    if isinstance(value, type) and (
-        value in _PLAIN_KINDS.values() or attribute_names(value) is not None
-    ):
-        return {
-            "$class": [value.__module__, value.__qualname__, list(attribute_names(value) or ())]
-        }
+    if isinstance(value, type):
+        names = () if value in _PLAIN_KINDS.values() else attribute_names(value)
+        if names is not None:
+            return {"$class": [value.__module__, value.__qualname__, list(names)]}
     raise TypeError(kind)
 
 
-def decode(pairs: dict[str, Any], allow_pickle: bool) -> Any:
-    """The `object_hook` for `json.loads` that undoes `encode`."""
+def from_json(pairs: State, allow_pickle: bool) -> Any:
+    """The `object_hook` for `json.loads` that undoes `to_json`."""
     tag = next(iter(pairs), "")
     content: Any = pairs.get(tag)
     if tag == "$pickle":
@@ -147,18 +172,18 @@ def decode(pairs: dict[str, Any], allow_pickle: bool) -> Any:
     return _DECODERS[tag](content) if tag[:1] == "$" else pairs
 
 
-def _text(data: bytes) -> str:
+def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _find_class(content: list[Any]) -> type[Any]:
+def _find_class(content: list[Any]) -> type:
     """Find a container class among those defined already: a file never makes us import one."""
     module, name, fields = content
     if name in _PLAIN_KINDS and not fields:
         return _PLAIN_KINDS[name]
     if module.startswith("rlparts.episodes."):  # Our own, such as `Step`, are always known.
         importlib.import_module("rlparts.episodes.views")
-    found: list[type[Any]] = [
+    found: list[type] = [
         kind
         for kind in _all_classes()
         if kind.__name__ == name.rpartition(".")[2] and _holds(kind, fields)
@@ -173,7 +198,7 @@ def _find_class(content: list[Any]) -> type[Any]:
     )[-1]
 
 
-def _holds(kind: type[Any], fields: list[str]) -> bool:
+def _holds(kind: type, fields: list[str]) -> bool:
     """Whether a class has these fields, and defaults for any that it has gained."""
     names = attribute_names(kind)
     if names is None or not set(fields) <= set(names):
@@ -181,7 +206,7 @@ def _holds(kind: type[Any], fields: list[str]) -> bool:
     return set(names) == set(fields) or set(names) - set(fields) <= set(defaults_of(kind))
 
 
-def _all_classes() -> Iterator[type[Any]]:
+def _all_classes() -> Iterator[type]:
     """Breadth first, so that siblings come in the order of their definition."""
     kinds: list[type[Any]] = [object]
     seen: set[int] = set()

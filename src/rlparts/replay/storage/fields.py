@@ -1,4 +1,4 @@
-"""Fields, and the rules by which a value goes into one unchanged."""
+"""One field of the transitions: which values it takes unchanged, and the cells that hold them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -14,9 +14,14 @@ import numpy as np
 
 from rlparts.nest import PIN_OBJECT, container_kind, name_of
 from rlparts.replay.columns import Column, Dense, Objects
+from rlparts.replay.storage.memory import Arena, Extent
+from rlparts.replay.storage.ring import Ring
+from rlparts.saving.state import Rows, rows_per_chunk
 from rlparts.validation import (
     REAL_DTYPES,
     Array,
+    DType,
+    Shape,
     ValidationError,
     as_array,
     check_shape,
@@ -26,11 +31,12 @@ from rlparts.validation import (
     require,
 )
 
-PYTHON_NUMBERS = frozenset({bool, int, float})
+IN_ARENA = Extent((2,), np.dtype(np.int64))  # Where a row of varying size starts and stops.
+_PYTHON_NUMBERS = frozenset({bool, int, float})
 
 
 class Misfit(Exception):
-    """The input may be good, but the quick way in cannot take it as the fields are now."""
+    """The input may be good, but the fields have to be created or widened for it first."""
 
 
 @attrs.frozen(eq=False)
@@ -38,8 +44,8 @@ class Field:
     """Numbers of one shape. With `python`, single rows come back as Python numbers or lists."""
 
     path: str
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    shape: Shape
+    dtype: DType
     python: bool
     column: Column
 
@@ -49,6 +55,9 @@ class Field:
 
     def fit(self, value: Any, rows: int | None = None) -> Any:
         """Check one value, or a batch of `rows`, and give it in this field's dtype."""
+        shape = self.shape if rows is None else (rows, *self.shape)
+        if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == shape:
+            return value
         array = self._as_array(value, rows)
         if not self.python and self._holds_python_numbers(value, rows):
             raise Misfit
@@ -61,8 +70,8 @@ class Field:
             raise Misfit
         return cast
 
-    def adapted(self, value: Any, rows: int | None, stored: Callable[[], Iterable[Array]]) -> Field:
-        """Give a field that holds both `value` and the values that `stored()` yields."""
+    def widened(self, value: Any, rows: int | None, stored: Callable[[], Iterable[Array]]) -> Field:
+        """Return a field that holds both `value` and the values that `stored()` yields."""
         field = attrs.evolve(self, python=self.python or self._holds_python_numbers(value, rows))
         with contextlib.suppress(Misfit):
             field.fit(value, rows)
@@ -74,13 +83,37 @@ class Field:
         expected = f"a value that one dtype holds exactly along with the stored {self.dtype} values"
         raise invalid(name_of(self.path), expected, describe(value), "Pin a dtype in `spec`.")
 
-    def split(self, values: Array) -> list[Any]:
+    def to_rows(self, values: Array) -> list[Any]:
         """Turn a batch into one value a row."""
         return values.tolist() if self.python else list(values)
 
+    def encode(self, values: Array) -> Any:
+        """Put a fitted batch through the column, and name the field if that refuses."""
+        try:
+            return values if type(self.column) is Dense else self.column.encode(values)
+        except ValueError as error:
+            raise ValidationError(f"{name_of(self.path)}: {error}") from error
+
+    def cell_extent(self, example: Array) -> Extent:
+        """Return what one row takes in `Cells.array`, found by encoding a fitted batch of one."""
+        if self.dtype.hasobject:
+            return Extent((), self.dtype)
+        encoded = self.encode(example)
+        if isinstance(encoded, list):
+            return IN_ARENA
+        if not isinstance(encoded, np.ndarray) or encoded.dtype not in REAL_DTYPES:
+            raise self.bad_result("encode", "an array of numbers, or a list of bytes", encoded)
+        return Extent(encoded.shape[1:], encoded.dtype)
+
+    def bad_result(self, method: str, expected: str, result: Any) -> ValidationError:
+        name = f"{name_of(self.path)}: {type(self.column).__name__}.{method}'s result"
+        dtype = f" and dtype {result.dtype}" if isinstance(result, np.ndarray) else ""
+        return invalid(name, expected, describe(result) + dtype)
+
     def _as_array(self, value: Any, rows: int | None) -> Array:
         shape = self.shape if rows is None else (rows, *self.shape)
-        if type(value) is list and (packed := self._pack_floats(value, shape)) is not None:
+        packed = self._pack_floats(value, shape) if type(value) is list else None
+        if packed is not None:
             return packed
         name = name_of(self.path)
         try:
@@ -93,7 +126,7 @@ class Field:
                     attrs.evolve(self, path=f"{name} in row {row}")._as_array(item, None)
             raise
 
-    def _pack_floats(self, items: list[Any], shape: tuple[int, ...]) -> Array | None:
+    def _pack_floats(self, items: list[Any], shape: Shape) -> Array | None:
         """A list that fits a float field, or else None. `struct` is several times quicker."""
         code = self.dtype.char
         if code not in "fd" or not shape or len(items) != shape[0]:
@@ -102,7 +135,7 @@ class Field:
             if set(map(type, items)) != {list} or set(map(len, items)) != {size}:
                 return None
             items = list(itertools.chain.from_iterable(items))
-        if not PYTHON_NUMBERS.issuperset(map(type, items)):
+        if not _PYTHON_NUMBERS.issuperset(map(type, items)):
             return None
         form = f"={len(items)}{code}"
         try:
@@ -115,8 +148,8 @@ class Field:
 
     def _holds_python_numbers(self, value: Any, rows: int | None) -> bool:
         if rows is None:
-            return type(value) in PYTHON_NUMBERS
-        return isinstance(value, (list, tuple)) and not PYTHON_NUMBERS.isdisjoint(map(type, value))
+            return type(value) in _PYTHON_NUMBERS
+        return isinstance(value, (list, tuple)) and not _PYTHON_NUMBERS.isdisjoint(map(type, value))
 
     def _cast_to_pin(self, array: Array) -> Array:
         if self.dtype.kind == "f":
@@ -140,7 +173,8 @@ class ObjectField(Field):
     def fit(self, value: Any, rows: int | None = None) -> Any:
         if rows is None:
             return self._fit_one(name_of(self.path), value)
-        if len(value := as_rows(self.path, value)) != rows:
+        value = as_rows(self.path, value)
+        if len(value) != rows:
             raise invalid(name_of(self.path), f"{rows} rows", str(len(value)))
         items = (self._fit_one(f"{name_of(self.path)} in row {i}", v) for i, v in enumerate(value))
         return np.fromiter(items, object, rows)
@@ -153,6 +187,92 @@ class ObjectField(Field):
         return value
 
 
+class Cells:
+    """`array[slot]` is a row as its column encoded it or, if there is an `arena`, its span there.
+
+    Attributes:
+        is_dense: Whether values go in and out of `array` as they are.
+    """
+
+    def __init__(self, field: Field, array: Array, arena: Arena | None = None) -> None:
+        self.field, self.array, self.arena = field, array, arena
+        self.is_dense = type(field.column) is Dense
+
+    def encode(self, values: Array) -> Array:
+        """Turn a fitted batch into rows of `array`."""
+        if self.is_dense:
+            return values
+        if not len(values):
+            return self.array[:0]
+        encoded = self.field.encode(values)
+        if self.arena is None:
+            return self._checked(encoded, (len(values), *self.array.shape[1:]))
+        if not isinstance(encoded, list) or len(encoded) != len(values):
+            raise self.field.bad_result("encode", f"{len(values)} bytes objects", encoded)
+        return np.array(list(map(self._add_to_arena, encoded)), np.int64)
+
+    def encode_one(self, value: Any) -> Any:
+        """Turn one fitted value into a row of `array`."""
+        field = self.field
+        if type(value) is not np.ndarray and not field.dtype.hasobject:
+            value = np.asarray(value, field.dtype)
+        try:
+            encoded = field.column.encode_one(value)
+        except ValueError as error:
+            raise ValidationError(f"{name_of(field.path)}: {error}") from error
+        if self.arena is not None:
+            return self._add_to_arena(encoded)
+        if field.dtype.hasobject:
+            return encoded
+        return self._checked(np.asarray(encoded), self.array.shape[1:])
+
+    def take(self, slots: Array) -> Array:
+        """Copy the values in these slots out."""
+        field = self.field
+        if self.is_dense:
+            return self.array.take(slots, 0)
+        shape = (*slots.shape, *field.shape)
+        if not slots.size:
+            return np.zeros(shape, field.dtype)
+        stored = self.encoded(slots.ravel())
+        try:
+            values = np.asarray(field.column.decode(stored, field.shape, field.dtype))
+        except Exception as error:
+            got = f"{type(error).__name__}: {error}"
+            raise invalid(name_of(field.path), "rows that its column decodes", got) from error
+        if values.shape != (slots.size, *field.shape):
+            raise field.bad_result("decode", f"shape {(slots.size, *field.shape)}", values)
+        return values.astype(field.dtype, "C", copy=not values.flags.writeable).reshape(shape)
+
+    def encoded(self, slots: Array) -> Any:
+        """Copy `[B]` slots out as their column encoded them."""
+        rows = self.array.take(slots, 0)
+        return rows if self.arena is None else self.arena.read(rows)
+
+    def chunks(self, ring: Ring) -> Iterator[Array]:
+        """Yield the stored slots, in chunks whose values stay in cache."""
+        return ring.chunks(rows_per_chunk(self.field.shape, self.field.dtype))
+
+    def sizes(self, ring: Ring) -> Rows:
+        """Return the bytes that each stored row takes in the arena."""
+        return Rows.of(ring.stored(self.array)).map(lambda spans: spans[:, 1] - spans[:, 0])
+
+    def arena_bytes(self, ring: Ring) -> int:
+        return sum(int(sizes.sum()) for sizes in self.sizes(ring).chunks()) if self.arena else 0
+
+    def _checked(self, encoded: Any, shape: Shape) -> Array:
+        dtype = self.array.dtype
+        if not isinstance(encoded, np.ndarray) or encoded.shape != shape or encoded.dtype != dtype:
+            raise self.field.bad_result("encode", f"{dtype} {shape}, as before", encoded)
+        return encoded
+
+    def _add_to_arena(self, data: Any) -> tuple[int, int]:
+        if type(data) is not bytes or self.arena is None:
+            raise self.field.bad_result("encode", "one bytes object a row", data)
+        start = self.arena.add(data) if data else 0
+        return start, start + len(data)
+
+
 def field_for(path: str, value: Any, column: Column | None) -> Field:
     """Design a field from its first value, and the column that `spec` asks for."""
     numbers = is_numeric(value) or isinstance(value, list)
@@ -163,9 +283,7 @@ def field_for(path: str, value: Any, column: Column | None) -> Field:
     return field_of(path, array.shape, array.dtype, python, column)
 
 
-def field_of(
-    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], python: bool, column: Column | None
-) -> Field:
+def field_of(path: str, shape: Shape, dtype: DType, python: bool, column: Column | None) -> Field:
     """The field for values of this shape and dtype, unless `column` pins another dtype."""
     if isinstance(column, Objects) or (column is None and dtype.hasobject):
         return ObjectField(path, (), np.dtype(object), True, column or Objects())
@@ -197,7 +315,7 @@ def count_rows(path: str, column: Any) -> int:
 
 
 @functools.cache
-def dtypes_within(dtype: np.dtype[Any]) -> frozenset[np.dtype[Any]]:
+def dtypes_within(dtype: DType) -> frozenset[DType]:
     """The dtypes that `dtype` holds exactly. NumPy calls int64 to float64 safe; it is not."""
     return frozenset(
         other
@@ -206,7 +324,7 @@ def dtypes_within(dtype: np.dtype[Any]) -> frozenset[np.dtype[Any]]:
     )
 
 
-def _cast(array: Array, dtype: np.dtype[Any]) -> tuple[Array, Any]:
+def _cast(array: Array, dtype: DType) -> tuple[Array, Any]:
     """Give the cast, and where it kept the value."""
     if array.dtype in dtypes_within(dtype):
         return array.astype(dtype, copy=False), np.True_

@@ -1,17 +1,37 @@
 """Which ids are stored, and in which slots. An id lives in slot `id % capacity`."""
 
-from __future__ import annotations
-
 import functools
-from typing import Any
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from rlparts.validation import Array, as_array, as_integers, as_vector, extremes, invalid, require
+from rlparts.validation import (
+    Array,
+    Shape,
+    as_array,
+    as_integers,
+    as_vector,
+    extremes,
+    invalid,
+    require,
+)
 
 PADDING = -1  # Stands for no step, in `[B, T]` ids.
 _INT64 = np.dtype(np.int64)
+
+Assignment: TypeAlias = tuple[Any, Any, Any]  # `target[key] = value`, also on `vars(owner)`.
+
+# Python runs a signal handler only between its own instructions. So neither a handler nor Ctrl-C
+# can come between the assignments of `at_once(assigning(plan))`, which is one call into C.
+assigning: Callable[[Iterable[Assignment]], Iterator[Any]] = functools.partial(
+    itertools.starmap, operator.setitem
+)
+at_once: Callable[[Iterator[Any]], Any] = deque(maxlen=0).extend
 
 
 @functools.lru_cache(32, typed=True)
@@ -21,23 +41,22 @@ def operand(number: float) -> Array:
 
 
 @attrs.define(eq=False)
-class Selection:
+class NamedIds:
     """The ids that a caller named.
 
     Attributes:
         shape: `(B,)` or `(B, T)`, as they were given.
-        real: The flat places of those that are not padding, or None if all are real.
+        real: The flat indices of those that are not padding, or None if all are real.
         ids: `[N]`, the real ones.
         stored: `[N]`, which of those are still stored, or None if all are.
     """
 
-    shape: tuple[int, ...]
+    shape: Shape
     real: Array | None
     ids: Array
     stored: Array | None
 
 
-@attrs.define(eq=False, slots=False)
 class Ring:
     """The ids from `first_id` up to `next_id` are stored.
 
@@ -45,13 +64,9 @@ class Ring:
     `next_id`. Wherever it is interrupted, every stored row is whole.
     """
 
-    capacity: int
-    first_id: int = 0
-    next_id: int = 0
-    _modulus: Array = attrs.field(
-        init=False, default=attrs.Factory(lambda ring: operand(ring.capacity), takes_self=True)
-    )
-    _offset: Array = attrs.field(init=False, factory=lambda: np.zeros((), np.int64))
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.first_id, self.next_id = capacity, 0, 0
+        self._modulus, self._offset = operand(capacity), np.zeros((), np.int64)
 
     @property
     def count(self) -> int:
@@ -88,15 +103,15 @@ class Ring:
     def ids_at(self, slots: Array) -> Array:
         return self.ids_of(self.indices(slots))
 
-    def chunks(self, size: int) -> list[range]:
-        """The stored ids, in runs of at most `size`."""
-        ids = self.ids
-        return [ids[start : start + size] for start in range(0, len(ids), size)]
-
     def slots_of(self, ids: range) -> Array:
         return np.arange(ids.start, ids.stop, ids.step) % self.capacity
 
-    def select(self, ids: Any) -> Selection:
+    def chunks(self, size: int) -> Iterator[Array]:
+        """Yield the slots of the stored rows, oldest first, at most `size` at a time."""
+        ids = self.ids
+        return (self.slots_of(ids[start : start + size]) for start in range(0, len(ids), size))
+
+    def check_ids(self, ids: Any) -> NamedIds:
         """Accept `[B]`, `[B, 1]` or padded `[B, T]` ids. Refuses ids that were never issued."""
         flat, real = as_array("ids", ids), None
         shape = flat.shape or (1,)
@@ -111,13 +126,14 @@ class Ring:
                 expected = f"ids that this buffer issued, below {self.next_id}"
                 require("ids", flat.reshape(shape), issued.reshape(shape), expected)
                 if low == PADDING:
-                    flat = flat[real := np.flatnonzero(flat != PADDING)]
-                return Selection(shape, real, flat, flat >= self.first_id)
-        return Selection(shape, real, flat, None)
+                    real = np.flatnonzero(flat != PADDING)
+                    flat = flat[real]
+                return NamedIds(shape, real, flat, flat >= self.first_id)
+        return NamedIds(shape, real, flat, None)
 
     def check_stored(self, ids: Any) -> Array:
         """Accept `[B]` ids that are all still stored."""
-        selection = self.select(as_vector("ids", ids))
-        if selection.stored is not None:
-            require("ids", selection.ids, selection.stored, "ids that are still stored")
-        return selection.ids
+        named = self.check_ids(as_vector("ids", ids))
+        if named.stored is not None:
+            require("ids", named.ids, named.stored, "ids that are still stored")
+        return named.ids

@@ -1,7 +1,5 @@
 """A state, which is a nested dict with `Rows` in it, as one `.npz` file."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -15,34 +13,41 @@ from typing import IO, Any
 import attrs
 import numpy as np
 
-from rlparts.replay.atomic_file import replacing, resolve
-from rlparts.replay.encoding import CHUNK_BYTES, Rows, decode, encode
-from rlparts.validation import Array, ValidationError, check_count, invalid
+from rlparts.saving.atomic_file import replacing, resolve
+from rlparts.saving.state import (
+    CHUNK_BYTES,
+    VERSION,
+    Rows,
+    check_version,
+    from_json,
+    rows_per_chunk,
+    to_json,
+)
+from rlparts.validation import Array, DType, Shape, State, ValidationError, check_count, invalid
 
 FORMAT = "rlparts checkpoint"
-VERSION = 3
 _BEST_DEFLATE = 1032  # No honest member is packed tighter, and `savez_compressed` may be used.
 
 Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def writing(path: Path, allow_pickle: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Give a function that writes a state. The file is synced and renamed after the block."""
+def writing(path: Path, allow_pickle: bool) -> Iterator[Callable[[State], None]]:
+    """Yield a function that writes a state. The file is synced and renamed after the block."""
     with replacing(path) as file:
         archive = zipfile.ZipFile(file, "w")
         try:
-            yield _Writer(archive, allow_pickle).write
+            yield _ArchiveWriter(archive, allow_pickle).write
             archive.close()
         finally:  # A broken archive is dropped unclosed, since closing could hide a Ctrl-C.
             archive.fp = None
 
 
-class _Writer:
+class _ArchiveWriter:
     def __init__(self, archive: zipfile.ZipFile, allow_pickle: bool) -> None:
         self.archive, self.allow_pickle = archive, allow_pickle
 
-    def write(self, state: dict[str, Any]) -> None:
+    def write(self, state: State) -> None:
         content = json.dumps(self.add("", state))
         self.add_text("header", json.dumps({"format": FORMAT, "version": VERSION}))
         self.add_text("state", content)
@@ -50,20 +55,19 @@ class _Writer:
     def add(self, name: str, value: Any) -> Any:
         """Write the `Rows` in `value` as members, and give the JSON for the rest."""
         if isinstance(value, Rows):
-            members = (
-                self._add_objects(name, value)
-                if value.dtype.hasobject
-                else [self._add_rows(name, value)]
-            )
+            if value.dtype.hasobject:
+                members = self._add_objects(name, value)
+            else:
+                members = [self._add_rows(name, value)]
             return {"$rows": [value.dtype.name, list(value.shape), members]}
         if type(value) is dict and all(type(key) is str for key in value):
             pairs = [[key, self.add(f"{name}/{key}".lstrip("/"), v)] for key, v in value.items()]
             return {"$dict": pairs} if any(key[:1] == "$" for key in value) else dict(pairs)
-        return encode(name, value, self.allow_pickle)
+        return to_json(name, value, self.allow_pickle)
 
     def add_text(self, name: str, text: str) -> str:
         array = np.array(text.encode())
-        return self._add_rows(name, Rows((), array.dtype, lambda: [array]))
+        return self._add_rows(name, Rows((), array.dtype, lambda: [array[None]]))
 
     def _add_rows(self, name: str, rows: Rows) -> str:
         name = re.sub(r"[^\w./-]", "_", name.removeprefix("storage/"))[:200]
@@ -72,10 +76,8 @@ class _Writer:
         with self.archive.open(f"{name}.npy", "w", force_zip64=True) as member:
             header = {"descr": rows.dtype.str, "fortran_order": False, "shape": rows.shape}
             np.lib.format.write_array_header_1_0(member, header)
-            for chunk in rows.chunks():
-                data = chunk.reshape(-1).view(np.uint8).data
-                for start in range(0, len(data), CHUNK_BYTES):  # Checksummed while in cache.
-                    member.write(data[start : start + CHUNK_BYTES])
+            for piece in rows.pieces():  # Each is checksummed while it is in cache.
+                member.write(piece.reshape(-1).view(np.uint8).data)
         return name
 
     def _add_objects(self, name: str, rows: Rows) -> list[str]:
@@ -83,7 +85,7 @@ class _Writer:
         texts, size = [], 0
         for chunk in rows.chunks():
             for item in chunk:
-                texts.append(json.dumps(encode(name, item, self.allow_pickle)))
+                texts.append(json.dumps(to_json(name, item, self.allow_pickle)))
                 size += len(texts[-1]) + 1
                 if size > CHUNK_BYTES:
                     members.append(self.add_text(f"{name}/{len(members)}", f"[{','.join(texts)}]"))
@@ -92,12 +94,12 @@ class _Writer:
 
 
 @contextlib.contextmanager
-def read(path: Path, allow_pickle: bool) -> Iterator[dict[str, Any]]:
-    """Give the state. Its `Rows` are read inside the block, where any fault is the file's."""
+def reading(path: Path, allow_pickle: bool) -> Iterator[State]:
+    """Yield the state. Its `Rows` are read inside the block, where any fault is the file's."""
     with open(resolve(path), "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                yield _Reader(archive, os.fstat(file.fileno()).st_size, allow_pickle).state()
+                yield _ArchiveReader(archive, os.fstat(file.fileno()).st_size, allow_pickle).state()
         except (ValidationError, MemoryError):
             raise
         except Exception as error:  # Damage can surface as almost any error.
@@ -105,11 +107,11 @@ def read(path: Path, allow_pickle: bool) -> Iterator[dict[str, Any]]:
             raise invalid(os.fspath(path), f"a whole {FORMAT}", got) from error
 
 
-class _Reader:
+class _ArchiveReader:
     def __init__(self, archive: zipfile.ZipFile, file_size: int, allow_pickle: bool) -> None:
         self.archive, self.file_size, self.allow_pickle = archive, file_size, allow_pickle
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> State:
         header = self._json("header") if "header.npy" in self.archive.NameToInfo else {}
         if header.get("format") != FORMAT:
             raise ValueError(f"an archive, but not an {FORMAT}")
@@ -120,9 +122,9 @@ class _Reader:
         with self._open(name) as (member, _, _):
             return json.loads(member.read(), object_hook=self._decode)
 
-    def _decode(self, pairs: dict[str, Any]) -> Any:
+    def _decode(self, pairs: State) -> Any:
         if "$rows" not in pairs:
-            return decode(pairs, self.allow_pickle)
+            return from_json(pairs, self.allow_pickle)
         dtype, shape, members = pairs["$rows"]
         rows = Rows(tuple(check_count("shape", size, 0) for size in shape), np.dtype(dtype), list)
         if rows.dtype.hasobject:
@@ -138,14 +140,14 @@ class _Reader:
 
     def _numbers(self, name: str) -> Iterator[Array]:
         with self._open(name) as (member, shape, dtype):
-            step = Rows(shape, dtype, list).rows_per_chunk
+            step = rows_per_chunk(shape[1:], dtype)
             for start in range(0, shape[0], step):
                 part = (min(step, shape[0] - start), *shape[1:])
                 data = member.read(math.prod(part) * dtype.itemsize)
                 yield np.frombuffer(data, dtype).reshape(part)
 
     @contextlib.contextmanager
-    def _open(self, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype[Any]]]:
+    def _open(self, name: str) -> Iterator[tuple[IO[bytes], Shape, DType]]:
         """Open an array, at its data. Reading that to its end verifies the checksum."""
         info = self.archive.getinfo(f"{name}.npy")
         with self.archive.open(info) as member:
@@ -160,23 +162,18 @@ class _Reader:
             yield member, shape, dtype
 
 
-def check_version(version: int) -> None:
-    if version not in range(1, VERSION + 1):
-        got = f"version {version}, from a newer rlparts"
-        raise invalid("checkpoint", f"format version 1 to {VERSION}", got, "Upgrade rlparts.")
-
-
-def check_settings(state: dict[str, Any], own: dict[str, Any]) -> None:
+def check_settings(state: State, own: State) -> None:
     """Refuse a checkpoint that was saved by a buffer with other settings than these."""
     saved, fields = state["settings"], state["storage"]["fields"]
-    # A class that has gained a field may come with a new entry in `spec`.
-    old_paths = {*saved["spec"], *(path[:at] for path in fields for at in _ends_of_keys(path))}
-    spec = {path: entry for path, entry in own["spec"].items() if not fields or path in old_paths}
+    # A class that has gained a field may come with a new entry in `spec`, which is left out.
+    spec = {
+        path: entry
+        for path, entry in own["spec"].items()
+        if not (path and fields)
+        or path in saved["spec"]
+        or any(f"{field}.".startswith(f"{path}.") for field in fields)
+    }
     for name, value in (own | {"spec": spec}).items():
         if saved[name] != value:
             remedy = "Build the buffer with the same settings."
             raise invalid(name, f"{saved[name]}, as in the checkpoint", str(value), remedy)
-
-
-def _ends_of_keys(path: str) -> list[int]:
-    return [0, *(at for at, letter in enumerate(path) if letter == "."), len(path)]

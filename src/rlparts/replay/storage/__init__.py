@@ -1,0 +1,1 @@
+"""Where rows are kept. It knows nothing of draws or of episodes."""

@@ -1,0 +1,1 @@
+"""Checkpoints and pickles. They hold a state: plain data, with `Rows` for its large arrays."""
