@@ -35,7 +35,7 @@ def test_number_bounds():
     ]
     for value in (0, np.inf):
         with pytest.raises(ValidationError):
-            v.check_number("x", value, above=True)
+            v.check_positive("x", value)
 
 
 def test_validation_error_is_a_value_error():

@@ -107,10 +107,8 @@ if not TYPE_CHECKING:  # Or a type checker would accept any name.
     def __getattr__(name):
         for module, names in _NAMES_BY_MODULE.items():
             if name in names.split():
-                value = globals()[name] = getattr(
-                    importlib.import_module(f"rlparts.{module}"), name
-                )
-                return value
+                globals()[name] = getattr(importlib.import_module(f"rlparts.{module}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'rlparts' has no attribute {name!r}")
 
     def __dir__():

@@ -46,7 +46,7 @@ class Node:
         return [node.path for node in self.walk() if node.kind is None]
 
     def unpack(self, value: Any, batch: bool) -> list[Any]:
-        """Give the values in this container, if `value` is of its kind and has its keys."""
+        """Return the values in this container, if `value` is of its kind and has its keys."""
         assert self.kind is not None
         kind = NoneType if value is None else container_kind(value)
         if self.kind is dict and isinstance(
@@ -65,7 +65,7 @@ class Node:
         return values_of(value, self.keys)
 
     def flatten(self, value: Any, batch: bool = False) -> list[Any]:
-        """Give the value of each field under this node, in order."""
+        """Return the value of each field under this node, in order."""
         if self.kind is None:
             return [value]
         pairs = zip(self.children, self.unpack(value, batch), strict=True)
@@ -97,7 +97,7 @@ def batch_kind(path: str, part: Any) -> type | None:
 
 
 def leaves(nest: Any, kind_of: KindOf = batch_kind) -> dict[str, Any]:
-    """Give the leaves of `nest` by path."""
+    """Return the leaves of `nest` by path."""
     return Node.of(nest, kind_of).leaves(nest, batch=True)
 
 

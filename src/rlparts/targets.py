@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import attrs
 import numpy as np
@@ -17,13 +17,14 @@ from rlparts.validation import (
     check_count,
     check_number,
     check_shape,
+    checked,
     describe,
     invalid,
     require,
 )
 
 MAX_BINS = 2**20
-_WIDE = 128  # From so many sequences on, a loop over time is quicker than doubling.
+_WIDE = 128  # From this many sequences on, a loop over time is quicker than doubling.
 _FLOAT32_STEPS = 128  # Products of more discounts lose too many digits in float32.
 _MUZERO_SLOPE = 0.001
 _SUM_TOLERANCE = 0.02  # A softmax in bfloat16 misses 1 by up to 0.01.
@@ -40,7 +41,7 @@ def lambda_returns(
     cut: ArrayLike | None = None,
     axis: int | None = None,
 ) -> Array:
-    """Give the λ-return of every step, looking at most `n` steps ahead.
+    """Return the λ-return of every step, looking at most `n` steps ahead.
 
         G[t] = r[t] + d[t] * ((1 - lam) * v[t] + lam * G[t + 1])
 
@@ -165,30 +166,12 @@ def _muzero_inverse(y: Array) -> Array:
     return x
 
 
-class _Transform(NamedTuple):
-    forward: Callable[[Array], Array]
-    inverse: Callable[[Array], Array]
-
-
-_TRANSFORMS = {
-    None: _Transform(lambda x: x, lambda y: y),
-    "muzero": _Transform(_muzero, _muzero_inverse),
-    "symlog": _Transform(
-        lambda x: np.sign(x) * np.log1p(abs(x)), lambda y: np.sign(y) * np.expm1(abs(y))
-    ),
+# Each transform, and its inverse.
+_TRANSFORMS: dict[str | None, tuple[Callable[[Array], Array], ...]] = {
+    None: (lambda x: x, lambda y: y),
+    "muzero": (_muzero, _muzero_inverse),
+    "symlog": (lambda x: np.sign(x) * np.log1p(abs(x)), lambda y: np.sign(y) * np.expm1(abs(y))),
 }
-
-
-def _check_low(low: float) -> float:
-    return check_number("low", low, -1e300, 1e300)
-
-
-def _check_high(high: float) -> float:
-    return check_number("high", high, -1e300, 1e300)
-
-
-def _check_bins(bins: int) -> int:
-    return check_count("bins", bins, 2, MAX_BINS)
 
 
 @attrs.frozen
@@ -209,9 +192,9 @@ class TwoHot:
         ValidationError: An argument is out of its range, or `high` is not above `low`.
     """
 
-    low: float = attrs.field(converter=_check_low)
-    high: float = attrs.field(converter=_check_high)
-    bins: int = attrs.field(converter=_check_bins)
+    low: float = attrs.field(**checked(check_number, "low", -1e300, 1e300))
+    high: float = attrs.field(**checked(check_number, "high", -1e300, 1e300))
+    bins: int = attrs.field(**checked(check_count, "bins", 2, MAX_BINS))
     transform: Literal["muzero", "symlog"] | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -240,11 +223,12 @@ class TwoHot:
         """
         values = as_array("values", values)
         require("values", values, values == values, "numbers other than NaN")
-        squashed = _TRANSFORMS[self.transform].forward(values.astype(np.float64).ravel())
+        squash, _ = _TRANSFORMS[self.transform]
+        squashed = squash(values.astype(np.float64).ravel())
         inside, last = np.minimum(np.maximum(squashed, self.low), self.high), self.bins - 1
-        place = np.minimum((inside - self.low) * last / (self.high - self.low), last)
-        lower = np.minimum(place.astype(np.intp), last - 1)
-        upper_share = place - lower
+        position = np.minimum((inside - self.low) * last / (self.high - self.low), last)
+        lower = np.minimum(position.astype(np.intp), last - 1)
+        upper_share = position - lower
         probabilities = np.zeros(values.size * self.bins, _result_dtype(values))
         lower += np.arange(0, probabilities.size, self.bins)
         probabilities[lower] = 1 - upper_share
@@ -252,7 +236,7 @@ class TwoHot:
         return probabilities.reshape(*values.shape, self.bins)
 
     def decode(self, probabilities: ArrayLike) -> Array:
-        """Give the mean bin of each distribution, with `transform` undone.
+        """Return the mean bin of each distribution, with `transform` undone.
 
         Args:
             probabilities: `[..., bins]`, such as the softmax of a head's logits.
@@ -272,5 +256,6 @@ class TwoHot:
         weights = probabilities.astype(np.float64, copy=False)
         totals = weights.sum(-1)
         require(name, totals, abs(totals - 1) <= _SUM_TOLERANCE, "a sum of 1", remedy)
-        values = _TRANSFORMS[self.transform].inverse(weights @ self.support / totals)
+        _, unsquash = _TRANSFORMS[self.transform]
+        values = unsquash(weights @ self.support / totals)
         return values.astype(_result_dtype(probabilities), copy=False)

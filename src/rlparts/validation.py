@@ -31,6 +31,7 @@ T = TypeVar("T")
 MAX_DEPTH = 32
 MAX_COUNT = 2**62  # Leaves room to add two counts in an int64.
 REAL_DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefdg"))
+_BOOL = np.dtype(bool)
 
 
 class ValidationError(ValueError):
@@ -53,10 +54,10 @@ def require(name: str, values: Array, ok: Array, expected: str, remedy: str = ""
     """Refuse `values` unless `ok`, of the same shape, is true everywhere. Names the first fault."""
     if not ok.all():
         where = tuple(int(i) for i in np.unravel_index(ok.argmin(), ok.shape))
-        place = f" at index {where[-1]}" if where else ""
+        got = f"{values[where]} at index {where[-1]}" if where else f"{values[where]}"
         if len(where) > 1:
-            place += f" of row {', '.join(map(str, where[:-1]))}"
-        raise invalid(name, expected, f"{values[where]}{place}", remedy)
+            got += f" of row {', '.join(map(str, where[:-1]))}"
+        raise invalid(name, expected, got, remedy)
 
 
 def extremes(values: Array) -> tuple[Any, Any]:
@@ -84,21 +85,23 @@ def check_count(name: str, value: Any, minimum: int = 1, maximum: int = MAX_COUN
     return int(count)
 
 
-def check_number(
-    name: str, value: Any, minimum: float = 0, maximum: float = math.inf, *, above: bool = False
-) -> float:
-    """Accept a finite number within the bounds. With `above`, `minimum` itself is refused."""
+def check_number(name: str, value: Any, minimum: float = 0, maximum: float = math.inf) -> float:
+    """Accept a finite number within the bounds."""
     number = value if type(value) is float else _as_real(value)
-    if not (minimum <= number <= maximum and abs(number) < 1.79e308) or (
-        above and number == minimum
-    ):
-        bounds = f"{'(' if above else '['}{minimum}, {maximum}]"
-        raise invalid(name, f"a finite number in {bounds}", describe(value))
+    if not (minimum <= number <= maximum and abs(number) < 1.79e308):
+        raise invalid(name, f"a finite number in [{minimum}, {maximum}]", describe(value))
     return float(number)
 
 
+def check_positive(name: str, value: Any) -> float:
+    """Accept a finite number above 0."""
+    if not 0 < _as_real(value) < 1.79e308:
+        raise invalid(name, "a finite number above 0", describe(value))
+    return float(value)
+
+
 def _as_real(value: Any) -> Any:
-    """Give NaN, which fails every bound, for whatever is not one real number."""
+    """Return NaN, which fails every bound, for whatever is not one real number."""
     if getattr(value, "shape", None) == ():
         value = value.item()
     return value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
@@ -137,7 +140,7 @@ def check_unlabelled(name: str, value: Any, batch: bool) -> None:
             for row in value:
                 check_unlabelled(name, row, batch=False)
     elif hasattr(value, "iloc"):
-        for labels in map(list, value.axes[batch:]):
+        for labels in map(list, value.axes[1:] if batch else value.axes):
             if labels != list(range(len(labels))):
                 got = f"a {type(value).__name__} with the labels {reprlib.repr(labels)}"
                 remedy = "Pass `dict(value)` to go by label, or `value.to_numpy()` to go by order."
@@ -190,10 +193,12 @@ def _from_list(items: Any) -> Array:
     try:
         array = np.asarray(items)
     except (TypeError, RuntimeError):
-        array = np.asarray(items := [_to_numpy(item) for item in items])
+        items = [_to_numpy(item) for item in items]
+        array = np.asarray(items)
     if array.dtype.kind != "f" or array.itemsize < 8 or not array.size:
         return array
-    if (size := abs(array)).item(size.argmax()) < 2.0**53:
+    size = abs(array)
+    if size.item(size.argmax()) < 2.0**53:
         return array
     # It makes floats of lists such as [2**53 + 1, 0.5] and [2**63 + 1, 5], without a word.
     for where in np.argwhere((size >= 2.0**53) & (size <= 2.0**64)):
@@ -211,6 +216,8 @@ def as_floats(name: str, value: Any) -> Array:
 
 def as_mask(name: str, value: Any, shape: Shape | None = None) -> Array:
     """Accept booleans, or numbers that are all 0 or 1, as booleans."""
+    if type(value) is np.ndarray and value.dtype is _BOOL and shape is None:
+        return value
     if type(value) is list and value and type(value[0]) in (int, bool):
         with suppress(TypeError, ValueError):  # `bytes` reads small integers faster than NumPy.
             value = np.frombuffer(bytes(value), np.uint8)

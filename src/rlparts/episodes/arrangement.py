@@ -45,7 +45,7 @@ class ByStream:
         self.streams = streams.take(self.firsts).astype(np.intp)
 
     def before_each(self, values: Array, carried: Array) -> Array:
-        """For each step, return the value of the one before it. `carried` has those of earlier ones."""
+        """Return the value of the step before each. `carried` has those of earlier steps."""
         shifted = np.empty_like(values)
         shifted[1:] = values[:-1]
         shifted[self.firsts] = carried

@@ -255,7 +255,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             return Batch(layout.read(ids % ring.capacity), ids, weights) if len(ids) else None
 
     def stats(self) -> EpisodeStats:
-        """Give the counts of `ReplayBuffer.stats`, and those of episodes, from a pass over them."""
+        """Return the counts of `ReplayBuffer.stats`, and those of episodes, which take a pass."""
         with self._lock_:
             return self._contents_.stats()
 
@@ -328,7 +328,7 @@ def _one_each(rows: int) -> Array:
 def _steps_of_episode(
     layout: Layout, observations: Any, actions: Any, rewards: Any, terminated: bool, extras: Any
 ) -> Step | list[Step]:
-    """Give a batch of steps or, if an argument is a list with one entry a step, a list of them."""
+    """Return a batch of steps or, if an argument is a list with one entry a step, a list."""
     length, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
     rewards = list(rewards) if isinstance(rewards, tuple) else rewards
     last = np.arange(length) == length - 1
@@ -354,7 +354,8 @@ def _entries(layout: Layout, path: str, value: Any, count: int, part: slice = sl
         raise invalid(path, "one entry a step, or one array a field", got, "Pass a list.")
 
     def sliced(leaf_path: str, leaf: Any) -> Any:
-        if len(rows := as_rows(leaf_path, leaf)) != count:
+        rows = as_rows(leaf_path, leaf)
+        if len(rows) != count:
             remedy = "Give T + 1 observations, and T of the rest, for T rewards."
             raise invalid(path, f"{count} entries", str(len(rows)), remedy)
         return rows[part]

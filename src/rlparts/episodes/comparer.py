@@ -1,4 +1,4 @@
-"""What linking reads from stored steps: their flags, and whether an `obs` is the last `next_obs`."""
+"""What linking reads from stored steps: their flags, and whether observations repeat."""
 
 from __future__ import annotations
 

@@ -115,7 +115,7 @@ class Steps(Transitions):
 
     @contextmanager
     def stream_for_an_episode(self) -> Iterator[int]:
-        """Lend an unused stream. Whole episodes follow each other on it, until a caller takes it."""
+        """Lend an unused stream. Whole episodes follow each other on it until it is taken."""
         links, stream = self.links, self._episode_stream
         links.catch_up()
         if 0 <= stream < len(links.heads) and links.heads[stream] == NO_STEP:
@@ -239,7 +239,7 @@ class Steps(Transitions):
         return " ".join(reasons)
 
     def read(self, ids: Ids, rng: Generator | None, view: View | None = None) -> tuple[Any, Ids]:
-        """Read through `view`, or else the buffer's. With no `rng`, goals stay as they were stored."""
+        """Read through `view`, or else the buffer's. With no `rng`, no goal is relabelled."""
         view, hindsight = view or self.view, None if rng is None else self._hindsight
         if view is None and hindsight is None:
             return super().read(ids, rng)

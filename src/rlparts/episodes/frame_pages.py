@@ -32,7 +32,7 @@ class FramePages:
         return self.arena.add(frame)
 
     def read(self, references: Array, more_follow: bool) -> Array:
-        """Give the frames' bytes, in order. `more_follow` says the next read will share frames."""
+        """Return the frames' bytes, in order. With `more_follow`, the next read shares some."""
         return self.arena.units().take(references, 0)
 
     def keep(self, pages: Array) -> None:

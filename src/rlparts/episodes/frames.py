@@ -58,7 +58,7 @@ class Frames:
             zstd()  # So that a missing extra shows now, not at the first step.
 
     def path_in(self, observation: str) -> str:
-        """Give the path of the stack in `"obs"` or in `"next_obs"`."""
+        """Return the path of the stack in `"obs"` or in `"next_obs"`."""
         return observation if self.key is None else join(observation, self.key)
 
 
@@ -274,7 +274,7 @@ class FrameStore:
         return self.pages.restore_state(state, parts)
 
     def resume(self, stream: int, step_id: int) -> None:
-        """Make a stored `next_obs` the newest stack of `stream`, so that the next shares its frames."""
+        """Make a stored `next_obs` the newest stack of `stream`, for the next one to share."""
         references = self.arrays[1][step_id % self._ring.capacity]
         data = self._in_frame_order(self.read(references[None], False)[0]).tobytes()
         self._newest[stream] = _Stack(data, references.tolist(), step_id)

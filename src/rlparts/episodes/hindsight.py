@@ -102,7 +102,7 @@ class Relabeler:
         """In each chosen window, give the drawn step's episode one new goal.
 
         Returns:
-            The windows' slots, which may end sooner now, and their new `[B, T, ...]` values by path.
+            The windows' slots, which may end sooner, and their new `[B, T, ...]` values by path.
         """
         hindsight, (batch_size, length) = self._hindsight, slots.shape
         drawn, flat = slots[:, view.before], slots.ravel()

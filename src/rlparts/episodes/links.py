@@ -24,7 +24,7 @@ NEW_EPISODE = 1  # That one had a flag, or `end_episode` came between.
 UNFLAGGED_RESET = 2  # That one had no flag, but its `next_obs` is not this step's `obs`.
 CONTINUES = 3
 
-_FEW = 8  # So many steps are linked sooner one by one than by the forty calls of a batch.
+_FEW = 8  # This many steps are linked sooner one by one than by the forty calls of a batch.
 
 
 class GivenLinks(NamedTuple):
@@ -189,7 +189,7 @@ class Links:
     def _arrange(
         self, first_id: int, start: int, count: int, in_turns: bool
     ) -> tuple[ByStream | InTurns, Slots, Array | None]:
-        """Give the steps, the step before each, and which have one stored (None if all do)."""
+        """Return the steps, the step before each, and which have one stored (None if all do)."""
         ring, streams = self.ring, self.streams[start : start + count]
         width = self._turn_width(first_id, start, count) if in_turns else 0
         if width:
@@ -265,7 +265,7 @@ class Links:
         return found
 
     def plan_cuts(self, cuts: Array) -> list[Assignment]:
-        """Return the assignments that end episodes at these slots. What follows is a new episode."""
+        """Return the assignments that end episodes at these slots. What follows starts anew."""
         stops, tails, timesteps = set(cuts.tolist()), [], list[int]()
         for slot in stops:
             for timestep in itertools.count():

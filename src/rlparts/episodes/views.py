@@ -87,7 +87,7 @@ class View:
         return window.first()
 
     def settings(self) -> State:
-        """Give the constructor's arguments, as plain data, by which a checkpoint knows this view.
+        """Return the constructor's arguments, as plain data, by which a checkpoint knows this view.
 
         By default, those are the attributes that are named as the constructor's parameters.
         """
@@ -133,7 +133,7 @@ class NStep(View):
         return self.n
 
     def read(self, window: Window) -> Any:
-        """Give an `NStepRow` of `[B, ...]` arrays."""
+        """Return an `NStepRow` of `[B, ...]` arrays."""
         powers, discounts = _powers(self.gamma, self.n)
         rewards = window.over_time("reward")
         reward = rewards.dot(powers) if rewards.ndim == 2 else np.tensordot(powers, rewards, (0, 1))
@@ -159,7 +159,7 @@ class Sequences(View):
 
     Args:
         length: The most steps from the drawn one on, from 1 to 65,536.
-        before: So many earlier steps come first. The drawn step is at time `before`, and T is
+        before: This many earlier steps come first. The drawn step is at time `before`, and T is
             `before + length`.
         pad: If false, only steps with all `length` steps stored are drawn.
         stride: Only steps whose place in their episode is a multiple of this are drawn. A huge
@@ -185,11 +185,12 @@ class Sequences(View):
     omit: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_to_paths)
 
     def __attrs_post_init__(self) -> None:
-        if both := set(self.first_only) & set(self.omit):
+        both = set(self.first_only) & set(self.omit)
+        if both:
             raise invalid("first_only and omit", "different paths", f"{min(both)!r} in both")
 
     def read(self, window: Window) -> Any:
-        """Give a `SequenceRow` of `[B, T, ...]` arrays."""
+        """Return a `SequenceRow` of `[B, T, ...]` arrays."""
         steps = window.over_time(first_only=self.first_only, omit=self.omit)
         return SequenceRow(steps, window.mask.copy())
 

@@ -72,7 +72,7 @@ class Window:
     def over_time(
         self, path: str = "", *, first_only: Collection[str] = (), omit: Collection[str] = ()
     ) -> Any:
-        """Give `[B, T, ...]` values, which are zero (or None, for objects) where `mask` is false.
+        """Return `[B, T, ...]` values, which are zero (or None, for objects) where `mask` is false.
 
         Args:
             path: What to read.
@@ -151,7 +151,7 @@ def _forward(successors: Array, slots: Array, length: int | None) -> Array:
 
 
 def _backward(links: Links, slots: Array, count: int, across_episodes: bool) -> Array:
-    """Give the `count` steps before each one, oldest first."""
+    """Return the `count` steps before each one, oldest first."""
     path, times = _hop(links.previous_on_stream, slots, count + 1), np.arange(1, count + 1)[:, None]
     indices = links.ring.indices(path)
     real = indices[1:] < indices[:-1]  # Else there is none, or a newer step has taken its slot.

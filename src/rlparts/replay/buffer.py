@@ -370,7 +370,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return data
 
     def get_priorities(self, ids: Any) -> NDArray[np.float64]:
-        """Give the `[B]` priorities of `[B]` ids, before `alpha` is applied.
+        """Return the `[B]` priorities of `[B]` ids, before `alpha` is applied.
 
         Raises:
             ValidationError: For an id that is not stored, or if the sampler is not `Prioritized`.
@@ -379,12 +379,12 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return self._contents_.require_priorities().get(self._contents_.ring.check_stored(ids))
 
     def stored_ids(self) -> range:
-        """Give the ids that are stored, from the oldest to the newest."""
+        """Return the ids that are stored, from the oldest to the newest."""
         with self._lock_:
             return self._contents_.ring.ids
 
     def count_drawable(self) -> int:
-        """Give how many rows a sampler can choose among. Only a view makes that less than `len`."""
+        """Count the rows that a sampler can choose among. Only a view makes it less than `len`."""
         with self._lock_:
             drawable = self._contents_.update_drawable()
             return len(self) if drawable is None else len(drawable)
@@ -397,7 +397,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return self._contents_.priorities
 
     def stats(self) -> Stats:
-        """Give the counts of stored, appended and drawn rows, and what follows from them."""
+        """Return the counts of stored, appended and drawn rows, and what follows from them."""
         with self._lock_:
             return self._contents_.stats()
 
@@ -411,7 +411,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return self._contents_.nbytes()
 
     def describe(self) -> str:
-        """Give a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
+        """Return a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
         return as_text(*self._description_())
 
     def _repr_html_(self) -> str:

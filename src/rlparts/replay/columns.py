@@ -83,7 +83,7 @@ class Column:
         return rows[0]
 
     def settings(self) -> State:
-        """Give the plain data that must be equal for a checkpoint to be restored.
+        """Return the plain data that must be equal for a checkpoint to be restored.
 
         By default, those are the attributes that are named as the constructor's parameters.
         """
@@ -134,7 +134,7 @@ class Objects(Column):
 
 
 def copy_of(value: Any) -> Any:
-    """Give a value that the caller can no longer change, or raise `ValueError`."""
+    """Return a value that the caller can no longer change, or raise `ValueError`."""
     if type(value) in _IMMUTABLE or isinstance(value, np.number):
         return value
     if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -193,11 +193,11 @@ class Sparse(Column):
     dtype: DType | None = attrs.field(default=None, converter=_to_pin)
 
     def encode(self, values: Array) -> list[bytes]:
-        """Give each of `[B, ...]` rows as pairs of an index and a value."""
+        """Return each of `[B, ...]` rows as pairs of an index and a value."""
         return list(map(self.encode_one, values))
 
     def encode_one(self, value: Array) -> bytes:
-        """Give one row as pairs of an index and a value."""
+        """Return one row as pairs of an index and a value."""
         flat = value.ravel()
         (indices,) = _is_set(flat).nonzero()
         entries = np.empty(len(indices), _entry(len(flat), flat.dtype))

@@ -112,7 +112,7 @@ class Transitions:
         return ids
 
     def _skip(self, count: int, leaves: Leaves, streams: Any) -> None:
-        """Drop all rows, and use up the ids of the first `count` rows of a batch that is too large."""
+        """Drop all rows, and use up the first `count` ids of a batch larger than the buffer."""
         stop = self.ring.next_id + count
         vars(self.ring).update(first_id=stop, next_id=stop)
 
@@ -150,7 +150,7 @@ class Transitions:
         return self.require_priorities().from_errors("priorities", errors, (rows,))
 
     def merged_priorities(self, source: Transitions, errors: Any) -> Array | None:
-        """Return the priorities of merged rows: from `errors`, or the source's if both have some."""
+        """Return merged rows' priorities: from `errors`, or the source's if both have some."""
         if errors is not None or not self.priorities or not source.priorities:
             return self.first_priorities(errors, source.ring.count)
         values = source.priorities.get(np.arange(source.ring.first_id, source.ring.next_id))
@@ -315,7 +315,7 @@ class Epoch:
         rng.shuffle(self._left)
 
     def next_ids(self, contents: Transitions, size: int) -> Ids:
-        """Give the next `size` ids that can still be drawn, or all that remain."""
+        """Return the next `size` ids that can still be drawn, or all that remain."""
         drawable = contents.update_drawable()
         # Stored rows stop being drawable only when the list is built afresh, in a new array.
         if drawable is not None and drawable.base is not self._source:

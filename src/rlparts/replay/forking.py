@@ -14,7 +14,7 @@ _held_by_thread: dict[int, list[Any]] = {}
 
 
 def new_lock(buffer: Any) -> Any:
-    """Give a lock for `buffer`, which forks will wait for and then replace."""
+    """Return a lock for `buffer`, which forks will wait for and then replace."""
     _buffers[id(buffer)] = buffer
     return threading.RLock()
 

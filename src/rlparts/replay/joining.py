@@ -4,7 +4,6 @@ Among n sources, the row with id i in source k goes by the id `i * n + k`. The -
 in `[B, T]` ids stays -1.
 """
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -42,7 +41,8 @@ def rows_needed(sampler: Sampler, batch_size: int, capacity: int, sources: int =
     """
     if not isinstance(sampler, Uniform) or sampler.replace:
         return 1
-    if batch_size > (most := sources * min(capacity, sampler.window or capacity)):
+    most = sources * min(capacity, sampler.window or capacity)
+    if batch_size > most:
         expected = f"at most the {most} rows that capacity and window allow"
         raise invalid("batch_size", expected, str(batch_size), "Or use Uniform(replace=True).")
     return batch_size
@@ -58,7 +58,7 @@ def draws_in_parts(buffer: ReplayBuffer) -> bool:
 
 
 def joint_ids(ids: Array, source: int, sources: int) -> Array:
-    """Give the ids by which these rows of one source go among all."""
+    """Return the ids by which these rows of one source go among all."""
     joint = ids * operand(sources)
     if source:
         joint += operand(source)
@@ -80,7 +80,7 @@ def check_joint_ids(ids: Any, issued: Sequence[int]) -> Array:
 
 
 def priority_update(ids: Array, errors: Any, samplers: Iterable[Sampler]) -> tuple[Array, Array]:
-    """Check `errors` for those of `samplers` that take any. Gives flat copies, without padding."""
+    """Check `errors` for those of `samplers` that take any. Returns them flat, without padding."""
     real = np.flatnonzero(ids != PADDING)
     all_settings = [sampler.prioritization for sampler in samplers if sampler.prioritization]
     if not all_settings:
@@ -101,7 +101,7 @@ def rehearse_update(buffer: ReplayBuffer, ids: Array, values: Mapping[Any, Any])
 
 
 def route(ids: Array, sources: int) -> Iterator[tuple[int, Array, Array]]:
-    """Give each source that `ids` names, the `[B]` mask of its rows, and their ids in it.
+    """Return each source that `ids` names, the `[B]` mask of its rows, and their ids in it.
 
     A row of `[B, T]` ids that names two sources goes to both, with padding for the other's steps.
     """
@@ -114,7 +114,7 @@ def route(ids: Array, sources: int) -> Iterator[tuple[int, Array, Array]]:
 
 
 def pick_rows(values: Mapping[Any, Any], rows: Array) -> Any:
-    """Give the rows of each field of `values` that the `[B]` mask `rows` selects."""
+    """Return the rows of each field of `values` that the `[B]` mask `rows` selects."""
 
     def pick(path: str, column: Any) -> Any:
         count = count_rows(path, column)
@@ -138,11 +138,11 @@ def _shuffled(parts: Sequence[Array], order: Array) -> Array:
     return joined
 
 
-def _outline(nest: Any) -> set[str]:
-    """The path of each field of a batch, and the path and class of each container."""
+def _outline(root: Node) -> set[str]:
+    """Return the path of each field of a batch, and the path and class of each container."""
     return {
         name_of(node.path) if node.kind is None else f"{name_of(node.path)}: {node.kind.__name__}"
-        for node in Node.of(nest, batch_kind).walk()
+        for node in root.walk()
     }
 
 
@@ -192,8 +192,15 @@ class Joiner:
             if self._are_ready(paths, fields, len(order)):
                 joined = build(*[_shuffled(field, order) for field in fields])
                 return Batch(joined, all_ids.take(order, 0), np.concatenate(weights).take(order))
-        root, dtypes, columns = Node.of(data[0], batch_kind), {}, {}
-        for path, field in self._fields(root, data, indices).items():
+        roots, dtypes, columns = [Node.of(nest, batch_kind) for nest in data], {}, {}
+        outlines = list(map(_outline, roots))
+        common = set.intersection(*outlines)
+        if any(outline != common for outline in outlines):
+            own = [sorted(outline - common) for outline in outlines]
+            raise self._unlike("fields", "the same ones", own, indices)
+        root, leaves = roots[0], [roots[0].leaves(nest, batch=True) for nest in data]
+        for path in root.field_paths():
+            field = [each[path] for each in leaves]
             column, dtypes[path] = self._concatenate(path, field, len(order), indices)
             columns[path] = column.take(order, 0)
         self.dtypes |= dtypes  # Only a join that succeeds may widen a field.
@@ -212,19 +219,6 @@ class Joiner:
             if missing:
                 return False
         return True
-
-    def _fields(self, root: Node, data: Sequence[Any], indices: Sequence[int]) -> dict[str, Any]:
-        """By path, that field of each part."""
-        with contextlib.suppress(ValidationError):
-            leaves = [root.flatten(nest, batch=True) for nest in data]
-            # Where the first part has a field, another may have a container.
-            others = [leaf for row in leaves for leaf in row if type(leaf) is not np.ndarray]
-            if not any(batch_kind("leaf", leaf) for leaf in others):
-                return dict(zip(root.field_paths(), zip(*leaves, strict=True), strict=True))
-        outlines = [_outline(nest) for nest in data]
-        common = set.intersection(*outlines)
-        own = [sorted(outline - common) for outline in outlines]
-        raise self._unlike("fields", "the same ones", own, indices)
 
     def _concatenate(
         self, path: str, parts: Sequence[Any], rows: int, indices: Sequence[int]

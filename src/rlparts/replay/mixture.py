@@ -62,7 +62,7 @@ def _one_share_a_buffer(mixture: Mixture, field: object, shares: tuple[float, ..
 
 @functools.lru_cache(16)
 def _quotas(shares: tuple[float, ...], batch_size: int) -> tuple[list[float], Shape]:
-    """Give the running totals of the shares' rows from 0, and each share's rows rounded up."""
+    """Return the running totals of the shares' rows from 0, and each share's rows rounded up."""
     ends = [round(total * batch_size, 6) for total in itertools.accumulate(shares, initial=0)]
     return ends, tuple(
         math.ceil(round(stop - start, 6)) for start, stop in itertools.pairwise(ends)
@@ -106,7 +106,7 @@ class Mixture(Subclassable):
     _joiner_: Joiner = attrs.field(init=False, repr=False, factory=lambda: Joiner("buffers"))
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
-        """Draw `share * batch_size` rows from each buffer, and give them in random order.
+        """Draw `share * batch_size` rows from each buffer, and return them in random order.
 
         Where that is no whole number it is rounded up or down by lot, so that it is right on
         average. Each buffer's rows have the share of the total weight that they have of the rows,

@@ -112,12 +112,12 @@ class Priorities:
         self._highest = check_number("highest", priority, 0, self.limit * _ROUNDING)
 
     def total(self) -> float:
-        """Give the sum of the masses."""
+        """Return the sum of the masses."""
         self._catch_up()
         return float(self._tree.top_sums()[-1])
 
     def masses(self, indices: Array) -> Array:
-        """Give the masses at `[B]` indices."""
+        """Return the masses at `[B]` indices."""
         self._catch_up()
         ids = indices + self._ring.first_id if self._drawable is None else self._drawable[indices]
         masses: Array = self._tree.leaves[self._ring.slots(ids)]
@@ -158,7 +158,7 @@ class Priorities:
         return indices, masses
 
     def get(self, ids: Array) -> Array:
-        """Give the priorities of stored ids."""
+        """Return the priorities of stored ids."""
         self._set_new_rows()
         return self._values.take(self._ring.slots(ids))
 
@@ -187,7 +187,7 @@ class Priorities:
         self._is_intact = True
 
     def restrict(self, drawable: Array | None, changed_from: int) -> None:
-        """Take the ids that can be drawn (None for all), and the oldest id for which that changed."""
+        """Take the ids that can be drawn (None for all), and the oldest that has changed."""
         if drawable is not None or self._drawable is not None:
             if drawable is None or self._drawable is None:
                 changed_from = 0

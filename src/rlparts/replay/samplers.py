@@ -67,11 +67,11 @@ class Sampler(Subclassable):
         raise NotImplementedError
 
     def settings(self) -> State:
-        """Give the plain data that must be equal for a checkpoint to be restored."""
+        """Return the plain data that must be equal for a checkpoint to be restored."""
         return {}
 
     def checkpoint_state(self) -> State:
-        """Give what changes during a run, as plain data, to be saved with the buffer."""
+        """Return what changes during a run, as plain data, to be saved with the buffer."""
         return {}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
@@ -84,7 +84,7 @@ class Uniform(Sampler):
 
     Args:
         replace: Whether a batch can hold a row twice.
-        window: Draw only from so many of the newest rows. It can be assigned later.
+        window: Draw only from this many of the newest rows. It can be assigned later.
     """
 
     replace: bool = attrs.field(default=False, **checked(check_flag, "replace", fixed=True))
@@ -93,7 +93,7 @@ class Uniform(Sampler):
     def draw(
         self, count: int, batch_size: int, rng: Generator, priorities: Priorities | None
     ) -> Draw:
-        """Give `[B]` indices in random order, and no weights. See `Sampler.draw`.
+        """Return `[B]` indices in random order, and no weights. See `Sampler.draw`.
 
         Raises:
             ValidationError: If there are too few rows to draw without replacement.
@@ -113,11 +113,11 @@ class Uniform(Sampler):
         return (indices if window == count else indices + (count - window)), None
 
     def settings(self) -> State:
-        """Give `replace`."""
+        """Return `replace`."""
         return {"replace": self.replace}
 
     def checkpoint_state(self) -> State:
-        """Give `window`."""
+        """Return `window`."""
         return {"window": self.window}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
@@ -169,7 +169,7 @@ class Prioritized(Sampler):
         alpha: How much priorities count, from 0 (not at all) up.
         beta: How much of the bias the weights undo, in [0, 1]. It can be assigned later.
         epsilon: Keeps rows with no error in play. At least 0.
-        window: Draw only from so many of the newest rows. It can be assigned later.
+        window: Draw only from this many of the newest rows. It can be assigned later.
     """
 
     alpha: float = attrs.field(default=0.6, **checked(check_number, "alpha", fixed=True))
@@ -187,17 +187,17 @@ class Prioritized(Sampler):
     def draw(
         self, count: int, batch_size: int, rng: Generator, priorities: Priorities | None
     ) -> Draw:
-        """Give `[B]` indices in random order, and their float32 weights. See `Sampler.draw`."""
+        """Return `[B]` indices in random order, and their float32 weights. See `Sampler.draw`."""
         assert priorities is not None
         indices, masses = priorities.draw(batch_size, rng)
         return indices, importance_weights(masses, self.beta)
 
     def settings(self) -> State:
-        """Give `alpha` and `epsilon`."""
+        """Return `alpha` and `epsilon`."""
         return {"alpha": self.alpha, "epsilon": self.epsilon}
 
     def checkpoint_state(self) -> State:
-        """Give `beta` and `window`."""
+        """Return `beta` and `window`."""
         return {"beta": self.beta, "window": self.window}
 
     def restore_state(self, state: Mapping[str, Any]) -> None:

@@ -34,11 +34,11 @@ class Groups(NamedTuple):
         return np.bincount(self.owners, values, len(self.sizes))
 
     def greatest(self, values: Array, at_least: float = -np.inf) -> Array:
-        """Give each group's greatest value: `[E]` to `[N]`."""
+        """Return each group's greatest value: `[E]` to `[N]`."""
         return self._reduce(np.maximum, values, at_least)
 
     def least(self, values: Array, at_most: float = np.inf) -> Array:
-        """Give each group's least value: `[E]` to `[N]`."""
+        """Return each group's least value: `[E]` to `[N]`."""
         return self._reduce(np.minimum, values, at_most)
 
     def _reduce(self, operation: np.ufunc, values: Array, start: float) -> Array:
@@ -54,7 +54,7 @@ class OneGroup(NamedTuple):
     sizes: int
 
     def spread(self, per_group: Any) -> Any:
-        """Give the number itself, which broadcasts."""
+        """Return the number itself, which broadcasts."""
         return per_group
 
     def total(self, values: Array) -> Any:
@@ -62,9 +62,9 @@ class OneGroup(NamedTuple):
         return sum_actions(values)
 
     def greatest(self, values: Array) -> Any:
-        """Give the greatest of `[E]`."""
+        """Return the greatest of `[E]`."""
         return values.item(values.argmax())
 
     def least(self, values: Array) -> Any:
-        """Give the least of `[E]`."""
+        """Return the least of `[E]`."""
         return values.item(values.argmin())

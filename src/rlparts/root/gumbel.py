@@ -96,7 +96,7 @@ def draw_candidates(
 
 
 def _top_places(scores: Floats, count: int) -> Array:
-    """Give where each root's `count` greatest scores are. A tie goes to the lower action."""
+    """Return where each root's `count` greatest scores are. A tie goes to the lower action."""
     cutoff = np.partition(scores, -count)[..., -count, None]
     above, level = scores > cutoff, scores == cutoff
     room = count - above.sum(-1, keepdims=True)
@@ -133,7 +133,7 @@ def q_gains(
     c_visit: float,
     c_scale: float,
 ) -> Gains:
-    """Give the logits that Q adds to each action, less what it adds to an unvisited one.
+    """Return the logits that Q adds to each action, less what it adds to an unvisited one.
 
     An unvisited action's Q is `(value + n * mean Q) / (n + 1)`, where n is the node's visits and
     the mean over its visited actions is weighted by their priors. Each node's Q is then rescaled
@@ -235,7 +235,7 @@ class GumbelRoot(Subclassable):
         self._priors_ = np.maximum(priors, LEAST_PRIOR)
 
     def next_action(self, visits: ArrayLike, q_values: ArrayLike) -> Any:
-        """Give the root action to simulate next.
+        """Return the root action to simulate next.
 
         Args:
             visits: `[A]` or `[B, A]`, counted from zero and following this method.
@@ -256,7 +256,7 @@ class GumbelRoot(Subclassable):
         return self._best_(self._scores_ + gains, visits == due[..., None])
 
     def move(self, visits: ArrayLike, q_values: ArrayLike, temperature: ArrayLike = 1) -> Any:
-        """Give the action to play: of the most visited, the best by noise, logit and scaled Q.
+        """Return the action to play: of the most visited, the best by noise, logit and scaled Q.
 
         Args:
             visits, q_values: As for `next_action`.
@@ -275,7 +275,7 @@ class GumbelRoot(Subclassable):
         return self._best_(scores, visits == visits.max(-1, keepdims=True))
 
     def improved_policy(self, visits: ArrayLike, q_values: ArrayLike) -> Floats:
-        """Give the training target, the softmax of the logits plus scaled Q.
+        """Return the training target, the softmax of the logits plus scaled Q.
 
         Args:
             visits, q_values: As for `next_action`.
@@ -299,7 +299,7 @@ class GumbelRoot(Subclassable):
         return actions if actions.ndim else int(actions)
 
     def _gains_(self, visits: ArrayLike, q_values: ArrayLike) -> tuple[Array, Array]:
-        """Give `[B, M]` visits, and the logits that Q adds, with 0 for an unvisited action."""
+        """Return `[B, M]` visits, and the logits that Q adds, with 0 for an unvisited action."""
         shape = self._legal_.shape
         all_visits = check_shape("visits", as_array("visits", visits), shape)
         all_q = check_shape("q_values", as_array("q_values", q_values), shape)

@@ -35,7 +35,7 @@ _sum_from = np.add.reduceat
 
 
 def extreme(values: Array) -> float:
-    """Give the largest of 8-byte `values`, or infinity if one is NaN or has a minus sign."""
+    """Return the largest of 8-byte `values`, or infinity if one is NaN or has a minus sign."""
     # Read as unsigned integers, those sort above all other floats, so one pass finds them too.
     value: float = values.item(values.view(_BITS).argmax()) if values.size else 1.0
     return value if value > 0 or (value == 0 and math.copysign(1, value) > 0) else math.inf
@@ -79,9 +79,9 @@ def check_visits(visits: Array, most: float = MAX_VISITS) -> Array:
 
 
 def mix_one_root(priors: Array, noise: Array, mask: Array, epsilon: float) -> Array | None:
-    """Mix one ordinary root to the same bits as `LegalActions`, without its cost in calls.
+    """Mix one ordinary root to the same bits as `LegalActions`, a sixth sooner for its fewer calls.
 
-    Gives None for anything else, errors included.
+    Returns None for anything else, errors included.
     """
     shape = mask.shape
     if len(shape) != 1 or priors.shape != shape or noise.shape != shape or not SMALL < epsilon < 1:
@@ -156,7 +156,7 @@ class LegalActions:
         return per_root if shared else per_root.repeat(self.counts)
 
     def require(self, name: str, values: Array, ok: Array, expected: str) -> None:
-        """Refuse `[L]` unless it is `ok` everywhere, naming the fault's place in `[B, A]`."""
+        """Refuse `[L]` unless it is `ok` everywhere, naming the fault's index in `[B, A]`."""
         if not ok.all():
             require(name, self.scatter(values), self.scatter(~ok) == 0, expected)
 
@@ -190,7 +190,7 @@ class LegalActions:
             remedy = 'A RootNoiseMixer with on_zero_mass="uniform" treats that as uniform.'
             self.require_roots(name, peaks > 0, "weight on a legal action", "only zeros", remedy)
         np.ldexp(weights, self.spread(-np.frexp(peaks)[1]), out=weights)
-        weights += self.spread(peaks == 0)
+        weights += self.spread(np.where(peaks == 0, 1.0, 0.0))
 
     def center(self, name: str, logits: Array) -> Array:
         """Check `[L]` logits, and shift them in place so that each root's largest is 0."""
@@ -208,7 +208,7 @@ class LegalActions:
             self.center(name, logits)
         else:
             temperature = abs(self.spread(temperature))
-            divisor = 1 + (temperature > 1)  # Halved, even the widest gap is finite.
+            divisor = np.where(temperature > 1, 2, 1)  # Halved, even the widest gap is finite.
             logits /= divisor
             self.center(name, logits)
             with np.errstate(all="ignore"):

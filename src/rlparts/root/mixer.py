@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import inspect
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import attrs
 import numpy as np
@@ -14,13 +12,14 @@ from numpy.typing import ArrayLike
 from rlparts.randomness import to_generator
 from rlparts.root.legal import Floats, LegalActions, mix_one_root
 from rlparts.root.noise import DirichletNoise, Noise
-from rlparts.subclassing import Subclassable
+from rlparts.subclassing import Subclassable, has_parameter
 from rlparts.validation import (
     as_array,
     as_mask,
     check_choice,
     check_count,
     check_number,
+    checked,
     describe,
     invalid,
 )
@@ -28,23 +27,10 @@ from rlparts.validation import (
 Mixer = TypeVar("Mixer", bound="RootNoiseMixer")
 
 
-def _check_epsilon(epsilon: float) -> float:
-    return check_number("epsilon", epsilon, 0, 1)
-
-
 def _check_noise(noise: Noise) -> Noise:
     if isinstance(noise, type) or not callable(getattr(noise, "sample", None)):
         raise invalid("noise", "an object with a method sample(legal_mask, rng)", describe(noise))
     return noise
-
-
-def _check_on_zero_mass(choice: str) -> str:
-    return check_choice("on_zero_mass", choice, ("error", "uniform"))
-
-
-@lru_cache(maxsize=32)
-def _takes_priors(sample: Any) -> bool:
-    return "priors" in inspect.signature(sample).parameters
 
 
 @attrs.define(slots=False, eq=False)
@@ -66,12 +52,14 @@ class RootNoiseMixer(Subclassable):
         ValidationError: An argument is out of range.
     """
 
-    epsilon: float = attrs.field(default=0.25, converter=_check_epsilon)
+    epsilon: float = attrs.field(default=0.25, **checked(check_number, "epsilon", 0, 1))
     noise: Noise = attrs.field(default=DirichletNoise(0.3), converter=_check_noise, kw_only=True)
     rng: np.random.Generator = attrs.field(
         default=None, alias="seed", converter=to_generator, kw_only=True, repr=False
     )
-    on_zero_mass: str = attrs.field(default="error", converter=_check_on_zero_mass, kw_only=True)
+    on_zero_mass: str = attrs.field(
+        default="error", kw_only=True, **checked(check_choice, "on_zero_mass", ("error", "uniform"))
+    )
 
     def apply(self, priors: ArrayLike, noise: ArrayLike, legal_mask: ArrayLike) -> Floats:
         """Mix `noise` into `priors`, drawing nothing.
@@ -89,14 +77,16 @@ class RootNoiseMixer(Subclassable):
                 has no legal action, or no weight on one (see `on_zero_mass`).
         """
         priors, noise = as_array("priors", priors), as_array("noise", noise)
-        legal_mask, epsilon = as_mask("legal_mask", legal_mask), self.epsilon
-        if (mixed := mix_one_root(priors, noise, legal_mask, epsilon)) is not None:
+        legal_mask = as_mask("legal_mask", legal_mask)
+        mixed = mix_one_root(priors, noise, legal_mask, self.epsilon)  # The same, but sooner.
+        if mixed is not None:
             return mixed
-        epsilon = _check_epsilon(epsilon)  # A subclass may compute it in a property.
+
+        epsilon = check_number("epsilon", self.epsilon, 0, 1)  # A subclass may make it a property.
         legal, lenient = LegalActions(legal_mask), self.on_zero_mass == "uniform"
-        mixed = legal.normalize("priors", legal.gather("priors", priors), 1 - epsilon, lenient)
-        mixed += legal.normalize("noise", legal.gather("noise", noise), epsilon, lenient)
-        return legal.scatter(mixed)
+        priors = legal.normalize("priors", legal.gather("priors", priors), 1 - epsilon, lenient)
+        noise = legal.normalize("noise", legal.gather("noise", noise), epsilon, lenient)
+        return legal.scatter(priors + noise)
 
     def explore(self, priors: ArrayLike, legal_mask: ArrayLike) -> Floats:
         """Draw noise over the legal actions, and `apply` it.
@@ -115,7 +105,7 @@ class RootNoiseMixer(Subclassable):
         """
         priors, legal_mask = as_array("priors", priors), as_mask("legal_mask", legal_mask)
         sample, rng = self.noise.sample, self.rng
-        extra = {"priors": priors} if _takes_priors(getattr(sample, "__func__", sample)) else {}
+        extra = {"priors": priors} if has_parameter(sample, "priors") else {}
         state = rng.bit_generator.state
         try:
             return self.apply(priors, sample(legal_mask, rng, **extra), legal_mask)
@@ -124,12 +114,12 @@ class RootNoiseMixer(Subclassable):
             raise
 
     def spawn(self: Mixer, n: int) -> list[Mixer]:
-        """Give `n` copies whose noise is independent of each other's and of this mixer's.
+        """Return `n` copies whose noise is independent of each other's and of this mixer's.
 
         The copies of a seeded mixer are the same on every run. This mixer's own noise is unchanged.
 
         Raises:
             ValidationError: `n` is not a whole number from 0 to a million.
         """
-        streams = self.rng.spawn(check_count("n", n, 0, 10**6))
-        return [copy.deepcopy(self, memo={id(self.rng): stream}) for stream in streams]
+        generators = self.rng.spawn(check_count("n", n, 0, 10**6))
+        return [copy.deepcopy(self, memo={id(self.rng): rng}) for rng in generators]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlparts.root.legal import SMALL, Floats, LegalActions
-from rlparts.validation import Array, check_instance, check_number, invalid
+from rlparts.validation import Array, check_instance, check_positive, checked, invalid
 
 
 class Noise(Protocol):
@@ -36,15 +36,17 @@ class DirichletNoise:
         ValidationError: Both or neither are given, or the one given is not above 0.
     """
 
-    alpha: float | None = None
-    total: float | None = attrs.field(default=None, kw_only=True)
+    alpha: float | None = attrs.field(
+        default=None, **checked(check_positive, "alpha", optional=True)
+    )
+    total: float | None = attrs.field(
+        default=None, kw_only=True, **checked(check_positive, "total", optional=True)
+    )
 
     def __attrs_post_init__(self) -> None:
         if (self.alpha is None) == (self.total is None):
-            raise invalid(
-                "alpha and total", "exactly one", "neither" if self.total is None else "both"
-            )
-        _check_positive(self, "alpha" if self.total is None else "total")
+            got = "neither" if self.total is None else "both"
+            raise invalid("alpha and total", "exactly one", got)
 
     def sample(self, legal_mask: ArrayLike, rng: np.random.Generator) -> Floats:
         """Draw noise.
@@ -80,12 +82,8 @@ class ShapedDirichletNoise:
         ValidationError: An argument is not above 0.
     """
 
-    total: float = 10.83
-    cap: float = 0.01
-
-    def __attrs_post_init__(self) -> None:
-        _check_positive(self, "total")
-        _check_positive(self, "cap")
+    total: float = attrs.field(default=10.83, **checked(check_positive, "total"))
+    cap: float = attrs.field(default=0.01, **checked(check_positive, "cap"))
 
     def sample(self, legal_mask: ArrayLike, rng: np.random.Generator, priors: ArrayLike) -> Floats:
         """Draw noise.
@@ -108,10 +106,6 @@ class ShapedDirichletNoise:
         shares = legal.normalize("priors", np.maximum(logs, 0), 0.5, zero_mass_ok=True)
         shares += legal.spread(0.5 / legal.counts)
         return _dirichlet(legal, _floored(self.total) * shares, rng)
-
-
-def _check_positive(noise: object, name: str) -> None:
-    object.__setattr__(noise, name, check_number(name, getattr(noise, name), above=True))
 
 
 def _floored(concentration: Any) -> Any:

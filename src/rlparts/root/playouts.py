@@ -26,7 +26,7 @@ _MAX_PRIOR = 1.001  # Allows for rounding.
 
 
 def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Floats:
-    """Give the visits that each action is owed: `sqrt(k * prior * total visits)`.
+    """Return the visits that each action is owed: `sqrt(k * prior * total visits)`.
 
     Simulate an action before any other while its `visits` are below this.
 

@@ -28,7 +28,7 @@ _FEW_ACTIONS = 64  # Up to here, plain Python is quicker than NumPy's cost in ca
 def masked_softmax(
     logits: ArrayLike, legal_mask: ArrayLike | None = None, temperature: ArrayLike = 1
 ) -> Floats:
-    """Give the softmax of `logits / temperature` over the legal actions.
+    """Return the softmax of `logits / temperature` over the legal actions.
 
     Args:
         logits: `[A]` or `[B, A]`. A legal logit of -inf gets a probability of 0.
@@ -52,7 +52,7 @@ def masked_softmax(
 
 
 def _softmax_of_few(logits: Any, mask: Any) -> Floats | None:
-    """Serve a search that expands one small node at a time. Gives None for all else, errors too."""
+    """Serve a search that expands one small node at a time. Returns None for all else."""
     if type(logits) is not list or set(map(type, logits)) != {float}:
         logits = as_array("logits", logits)
         if logits.ndim != 1 or not 0 < len(logits) <= _FEW_ACTIONS or logits.dtype.kind != "f":
@@ -69,7 +69,7 @@ def _softmax_of_few(logits: Any, mask: Any) -> Floats | None:
 
 
 def visit_policy(visits: ArrayLike, temperature: ArrayLike = 1) -> Floats:
-    """Give probabilities in proportion to `visits ** (1 / temperature)`.
+    """Return probabilities in proportion to `visits ** (1 / temperature)`.
 
     Args:
         visits: `[A]` or `[B, A]`. They may be fractional.

@@ -19,7 +19,7 @@ _own_partials: set[str] = set()  # A signal handler's save must leave the one it
 
 
 def resolve(path: str | os.PathLike[str]) -> str:
-    """Give the absolute path of the file that a user means, with `~` and symlinks followed.
+    """Return the absolute path of the file that a user means, with `~` and symlinks followed.
 
     The file need not exist.
 

@@ -53,7 +53,7 @@ class _ArchiveWriter:
         self.add_text("state", content)
 
     def add(self, name: str, value: Any) -> Any:
-        """Write the `Rows` in `value` as members, and give the JSON for the rest."""
+        """Write the `Rows` in `value` as members, and return the JSON for the rest."""
         if isinstance(value, Rows):
             if value.dtype.hasobject:
                 members = self._add_objects(name, value)

@@ -118,7 +118,7 @@ class Filler:
 
 
 def to_json(name: str, value: Any, allow_pickle: bool) -> Any:
-    """Give what `json` can write. Whatever JSON lacks becomes `{"$tag": content}`."""
+    """Return what `json` can write. Whatever JSON lacks becomes `{"$tag": content}`."""
     try:
         return _to_json(value)
     except (TypeError, RecursionError):

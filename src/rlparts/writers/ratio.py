@@ -9,12 +9,7 @@ from typing import NamedTuple
 import attrs
 
 from rlparts.subclassing import Subclassable
-from rlparts.validation import check_count, check_number, checked
-
-
-def check_positive(name: str, value: float) -> float:
-    """Accept a finite number above 0."""
-    return check_number(name, value, above=True)
+from rlparts.validation import check_count, check_positive, checked
 
 
 class Counts(NamedTuple):

@@ -15,10 +15,17 @@ import numpy as np
 from rlparts.episodes.step import Step, check_step
 from rlparts.replay.buffer import ReplayBuffer, check_many
 from rlparts.replay.storage.fields import count_rows
-from rlparts.validation import as_integers, check_count, check_flag, check_shape, invalid, require
+from rlparts.validation import (
+    as_integers,
+    check_count,
+    check_flag,
+    check_positive,
+    check_shape,
+    invalid,
+    require,
+)
 from rlparts.writers.forms import Form, Pieces, take_apart
 from rlparts.writers.layout import Layout, Packed, stack
-from rlparts.writers.ratio import check_positive
 from rlparts.writers.terms import Rehearsal, Terms
 from rlparts.writers.write import Portable, Write
 

@@ -103,7 +103,8 @@ class _Code:
                     x=x, kind=kind, size=size, parts=parts, targets=targets, general=general
                 )
             elif issubclass(node.kind, list | tuple):
-                line = f"[{targets}] = {x} if type({x}) is {kind} and len({x}) == {size} else {general}"
+                is_ready = f"type({x}) is {kind} and len({x}) == {size}"
+                line = f"[{targets}] = {x} if {is_ready} else {general}"
             else:
                 parts = "".join(f"getattr({x}, {key}), " for key in keys)
                 line = f"[{targets}] = ({parts}) if type({x}) is {kind} else {general}"

@@ -54,7 +54,7 @@ class Field:
         return self.column.dtype is not None
 
     def fit(self, value: Any, rows: int | None = None) -> Any:
-        """Check one value, or a batch of `rows`, and give it in this field's dtype."""
+        """Check one value, or a batch of `rows`, and return it in this field's dtype."""
         shape = self.shape if rows is None else (rows, *self.shape)
         if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == shape:
             return value
@@ -325,7 +325,7 @@ def dtypes_within(dtype: DType) -> frozenset[DType]:
 
 
 def _cast(array: Array, dtype: DType) -> tuple[Array, Any]:
-    """Give the cast, and where it kept the value."""
+    """Return the cast, and where it kept the value."""
     if array.dtype in dtypes_within(dtype):
         return array.astype(dtype, copy=False), np.True_
     with np.errstate(all="ignore"):

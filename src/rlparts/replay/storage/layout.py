@@ -85,7 +85,7 @@ class Layout:
             self._unpack_batch = codegen.unpacker(root, batch=True)
 
     def _preparations(self) -> list[Callable[[], None]]:
-        """Return what comes before each write. None may refer to the layout, which makes a cycle."""
+        """Return what comes before each write. A reference to the layout would be a cycle."""
         calls: list[Callable[[], None]] = []
         if self.memory.scratch_dir:
             calls.append(self.memory.before_write)
@@ -163,7 +163,7 @@ class Layout:
         return _unbatch(codegen.builder(root), root.leaves(columns, batch=True))
 
     def named_leaves(self, value: Any, path: str = "") -> Leaves:
-        """Resolve the values of an update, as `{"extras": {"value": v}}` or `{"extras.value": v}`."""
+        """Resolve an update's `{"extras": {"value": v}}` and `{"extras.value": v}` alike."""
         if not isinstance(value, Mapping) or (path and not self.nodes[path].children):
             return self.nodes[path].leaves(value, batch=True)
         leaves: Leaves = {}

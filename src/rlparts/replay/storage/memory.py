@@ -55,7 +55,7 @@ class Memory:
         self._shared_writes = np.zeros(1, np.int64)
 
     def zeros(self, *extents: Extent) -> list[Array]:
-        """Give one array for each extent, or refuse them all."""
+        """Return one array for each extent, or refuse them all."""
         sizes = [0 if np.dtype(e.dtype).hasobject else _aligned(e.nbytes) for e in extents]
         with self.refusing(sum(extent.nbytes for extent in extents)):
             if self.scratch_dir is None or not any(sizes):
