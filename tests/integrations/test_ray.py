@@ -42,7 +42,7 @@ ray = pytest.importorskip("ray")
 
 from rlparts.integrations.ray import RowsLostWarning, ShardedReplay  # noqa: E402
 from rlparts.integrations.ray.cluster import Cluster  # noqa: E402
-from rlparts.integrations.ray.journal import Journal, Receipt  # noqa: E402
+from rlparts.integrations.ray.shard import Journal, Receipt  # noqa: E402
 
 # Ray's workers get this module's classes by value, and so need not import pytest.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -81,13 +81,13 @@ def write(replay, number, values, **options):
 
 
 def draw(replay, batches, size):
-    """Give `[batches, size]` values, ids and weights."""
+    """Return `[batches, size]` values, ids and weights."""
     drawn = [replay.sample_batch(size) for _ in range(batches)]
     return map(np.array, zip(*((b.data["x"], b.ids, b.weights) for b in drawn), strict=True))
 
 
 def by_value(replay, size=512):
-    """Give `{value: id}` and `{value: priority over the lowest}`, where alpha and beta are 1."""
+    """Return `{value: id}` and `{value: priority over the lowest}`, where alpha and beta are 1."""
     data, ids, weights = replay.sample_batch(size)
     values = data["x"].tolist()
     priorities = (1 / weights.astype(float)).round(3).tolist()
@@ -108,7 +108,7 @@ def assert_frequencies(values, probabilities):
 
 
 def inside(actor, function):
-    """Run `function(instance)` in an actor's process, and give the reply's handle."""
+    """Run `function(instance)` in an actor's process, and return the reply's handle."""
     return actor.__ray_call__.remote(function)
 
 
@@ -118,7 +118,8 @@ def pid_of(actor):
 
 def crash(replay, shard):
     actor = replay._cluster_.actors[shard]
-    os.kill(pid := pid_of(actor), signal.SIGKILL)
+    pid = pid_of(actor)
+    os.kill(pid, signal.SIGKILL)
     while replay.checkpoint_dir and pid_of(actor) == pid:
         time.sleep(0.01)
 
@@ -543,7 +544,7 @@ def test_writers_whose_rows_are_gone_leave_nothing_in_the_shard(make):
             writer.append_batch(walk(k, k + 1))
 
     def sizes(host):
-        return len(host._shard.journal.writes), next(host._shard._receiver._pool._unused)
+        return len(host._shard.journal.writes), max(host._shard._receiver._free)
 
     assert max(ray.get(inside(replay._cluster_.actors[0], sizes))) <= 7
     assert returns(replay) == dict.fromkeys(range(26, 30), 1)
@@ -560,7 +561,8 @@ def test_writers_whose_rows_are_gone_leave_nothing_in_the_shard(make):
 def test_a_writer_in_a_forked_process_says_that_it_cannot_work(make):
     writer = make(shards=1).writer()
     writer.append(0)
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if not pid:
         try:
             writer.append(1)
         except RuntimeError as error:
@@ -663,7 +665,7 @@ def test_errors_reach_the_caller_as_they_were_raised(make):
         len(replay)
     with replay.writer(1) as writer:
         writer.append_batch({"y": [1]})
-    with pytest.raises(ValidationError, match="x: expected this field"):
+    with pytest.raises(ValidationError, match=r"fields across shards: .*\['x'\] and \['y'\]"):
         everything(replay)
 
     crash(replay, 0)  # With no checkpoint_dir, it cannot come back.
@@ -1049,6 +1051,7 @@ def test_whole_batches_come_from_shards_that_have_enough_rows(make):
 # The example and the manual
 
 
+@pytest.mark.slow
 def test_apex_learns_cartpole(cluster, monkeypatch):
     pytest.importorskip("gymnasium")
     pytest.importorskip("tqdm")

@@ -16,7 +16,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, NStep, ReplayBuffer, Sequences, Step, ValidationError
+from rlparts import EpisodeBuffer, NStep, ReplayBuffer, Sequences, ValidationError
 from rlparts.writers import Inbox
 from tests.writers import workers
 
@@ -24,11 +24,14 @@ FULL = bool(os.environ.get("RLPARTS_FULL"))
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")  # Of threads, by Python 3.12 and JAX.
 
 
-@pytest.fixture(params=["fork", "spawn", "forkserver"])
+SLOW_TO_START = [pytest.param(method, marks=pytest.mark.slow) for method in ("spawn", "forkserver")]
+
+
+@pytest.fixture(params=["fork", *SLOW_TO_START])
 def context(request):
     context = multiprocessing.get_context(request.param)
     if request.param == "forkserver":
-        context.set_forkserver_preload(["rlparts.writers.sender", "pytest"])
+        context.set_forkserver_preload(["rlparts.writers", "pytest"])
     return context
 
 
@@ -54,7 +57,7 @@ def through_an_executor(context, function, tasks):
 
 
 def walked(buffer, count):
-    """Check that each worker's steps are whole, in order and one episode. Gives how many."""
+    """Check that each worker's steps are whole, in order and one episode. Return how many."""
     buffer.view = None
     rows = buffer.get(ids := np.array(buffer.stored_ids()))
     tags = rows.action * 10**6 + rows.obs
@@ -110,6 +113,7 @@ def kill_an_executor(context, writer, worker, progress, seconds):
         pool.submit(workers.walk_and_die, writer, worker, progress, seconds).result()
 
 
+@pytest.mark.slow
 def test_kills_lose_no_write_that_returned_tear_no_row_and_mix_no_episodes(context, tmp_path):
     kills = 200 if FULL else {"fork": 30}.get(context.get_start_method(), 3)
     buffer, rng = EpisodeBuffer(10**6), np.random.default_rng(0)
@@ -187,6 +191,7 @@ def test_closing_stores_exactly_the_writes_that_returned(context):
     assert "closed" in message and buffer.stored_ids().stop == count == buffer[-1]["x"] + 1
 
 
+@pytest.mark.slow
 def test_writers_raise_and_tidy_up_if_the_learner_dies(context):
     results, far = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as directory:
@@ -249,6 +254,7 @@ def test_record_works_inside_the_factories_of_an_async_vector_env(context):
 
 
 @pytest.mark.parametrize("ends", [False, True])
+@pytest.mark.slow
 def test_a_pool_task_for_each_step_is_an_error_unless_its_episodes_are_meant(context, ends):
     buffer = EpisodeBuffer(1000, view=NStep(3, gamma=1))
     with Inbox(buffer) as inbox, context.Pool(2) as pool:
@@ -259,12 +265,3 @@ def test_a_pool_task_for_each_step_is_an_error_unless_its_episodes_are_meant(con
     else:
         with pytest.raises(ValidationError, match="keep the writer"):
             buffer.sample_batch(8)
-
-
-def test_a_writer_refuses_a_rollout_of_many_envs_without_streams():
-    obs = np.arange(1500.0)
-    steps = Step(obs[:-500], obs[500:], obs[500:], obs[500:], np.zeros(1000, bool))
-    with Inbox(EpisodeBuffer(2000, view=NStep(3, gamma=1))) as inbox:
-        with pytest.raises(ValidationError, match="`streams`"):
-            inbox.writer().append_batch(steps)
-        assert len(inbox) == 0

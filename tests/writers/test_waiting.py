@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Inbox, ReplayBuffer, Sequences
-from tests.writers.workers import step
+from tests.writers.workers import step, walk
 
 TIMEOUT, PAUSE, ROUNDS = 0.4, 0.02, 40  # The rounds take twice the timeout.
 
@@ -32,6 +32,7 @@ def steadily(call):
         thread.join()
 
 
+@pytest.mark.slow
 def test_a_slow_warm_up_is_waited_for():
     with Inbox(ReplayBuffer(9000), min_rows=9000, timeout=TIMEOUT) as inbox:
         writer = inbox.writer()
@@ -40,6 +41,7 @@ def test_a_slow_warm_up_is_waited_for():
             assert len(inbox.buffer) == 9000
 
 
+@pytest.mark.slow
 def test_a_writer_waits_for_a_slow_learner():
     with Inbox(ReplayBuffer(100), samples_per_insert=1, slack=1, timeout=TIMEOUT) as inbox:
         writer = inbox.writer()
@@ -50,6 +52,7 @@ def test_a_writer_waits_for_a_slow_learner():
 
 
 @pytest.mark.parametrize("side", ["writer", "inbox"])
+@pytest.mark.slow
 def test_flush_waits_for_a_slow_buffer(side):
     class Slow(ReplayBuffer):
         def append(self, transition):
@@ -102,6 +105,54 @@ def test_rows_that_come_after_opening_count_for_the_warm_up(how, tmp_path):
         inbox.timeout = 0.05
         with pytest.raises(TimeoutError, match="10 rows have come"):
             inbox.sample_batch(10)
+
+
+def until_timeout(handle, call, message):
+    """Count the calls that go through. A thread that is merely slow does not end it."""
+    handle.timeout = 0.05
+    for calls in range(1000):
+        try:
+            call()
+        except TimeoutError as error:
+            assert message in str(error)
+            return calls
+    raise AssertionError("never made to wait")
+
+
+def test_samples_per_insert_holds_each_side_to_the_other():
+    with Inbox(ReplayBuffer(500), samples_per_insert=2, slack=20, min_rows=50) as inbox:
+        first, second = inbox.writer(), inbox.writer()
+
+        def learn():
+            inbox.timeout = 60
+            inbox.flush()
+            return until_timeout(inbox, lambda: inbox.sample_batch(10), "rows for a batch")
+
+        def act(writer):
+            def write():
+                writer.timeout = 60
+                writer.append_batch(np.zeros(0))  # Whatever else may keep it waiting, does so here.
+                writer.flush()
+                writer.timeout = 0.15
+                writer.append_batch(np.arange(10))
+
+            return until_timeout(writer, write, "the learner to catch up")
+
+        first.append_batch(np.arange(40))
+        assert learn() == 0
+        assert act(first) == 3  # From 40 rows to 20 beyond `min_rows`.
+        assert act(second) == 0  # The ratio is over all writers.
+        assert learn() == 5  # Those 20 earn 40 samples, and one batch is on credit.
+        assert act(second) == 3
+
+
+def test_writers_go_on_while_the_learner_has_too_few_rows_for_its_batch():
+    with Inbox(EpisodeBuffer(500), samples_per_insert=1, slack=5) as inbox:
+        thread = threading.Thread(target=walk, args=(inbox.writer(), 0, 110))
+        thread.start()
+        assert len(inbox.sample_batch(100).ids) == 100
+        inbox.sample_batch(100)
+        thread.join()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -31,7 +30,8 @@ from rlparts import (
     Uniform,
     ValidationError,
 )
-from rlparts.writers import Inbox, Writer, sender
+from rlparts.writers import Inbox, Writer, connection
+from rlparts.writers.write import WritePickler
 from tests.helpers import assert_same
 from tests.writers.workers import open_descriptors, step, steps, walk
 
@@ -87,6 +87,23 @@ def test_every_kind_of_row_is_stored_as_if_it_were_appended_directly(name):
     assert_same_rows(buffer, oracle)
 
 
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+def test_only_the_first_write_of_each_form_is_pickled(kind, monkeypatch):
+    pickled, dumps = [], WritePickler.dumps
+    monkeypatch.setattr(WritePickler, "dumps", lambda x: pickled.append(x[0].method) or dumps(x))
+    row = step(0, 0) if kind is EpisodeBuffer else step(0, 0)._asdict()
+    batch = steps(0, 0, 2) if kind is EpisodeBuffer else steps(0, 0, 2)._asdict()
+    with Inbox(kind(50)) as inbox:
+        writer = inbox.writer()
+        for _ in range(3):
+            with pytest.raises(ValidationError):
+                writer.append_batch({"ragged": np.ones(2), "other": np.ones(3)})
+            writer.append(row)
+            writer.extend([row, row])
+            writer.append_batch(batch)
+    assert pickled == ["append", "extend", "append_batch"] and len(inbox) == 15
+
+
 def test_fields_that_are_pinned_to_object_keep_their_objects():
     spec = {"moves": object, "pair": object}
     buffer, oracle = ReplayBuffer(50, spec=spec), ReplayBuffer(50, spec=spec)
@@ -135,7 +152,7 @@ def make_call(target, method, rows, priorities, tag, offset):
 def test_any_calls_of_three_writers_match_the_oracle(calls, page_bytes):
     buffer, oracle = (EpisodeBuffer(40, view=Sequences(5), sampler=Prioritized()) for _ in "ab")
     with pytest.MonkeyPatch.context() as patch, Inbox(buffer) as inbox:
-        patch.setattr(sender, "PAGE_BYTES", page_bytes)
+        patch.setattr(connection, "PAGE_BYTES", page_bytes)
         first = inbox.writer()
         writers, last = [first, copy.copy(first), pickle.loads(pickle.dumps(first))], 0
         for tag, (who, method, rows, priorities, repeats) in enumerate(calls):
@@ -168,6 +185,7 @@ def test_data_is_copied_at_the_call():
     assert [row[0] for row in buffer] == [0, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_tensors_travel_as_arrays():
     torch = pytest.importorskip("torch")
     buffer, values = ReplayBuffer(20, sampler=Prioritized()), torch.ones(2, requires_grad=True)
@@ -181,7 +199,7 @@ def test_tensors_travel_as_arrays():
 
 
 def test_writes_larger_and_smaller_than_a_page(monkeypatch):
-    monkeypatch.setattr(sender, "PAGE_BYTES", 1024)
+    monkeypatch.setattr(connection, "PAGE_BYTES", 1024)
     buffer, sizes = (
         ReplayBuffer(10**5),
         [1, 3, 5000, 1, 120, 126, 127, 128, 30000, 30000, *[2] * 900],
@@ -260,6 +278,7 @@ def test_to_a_window_across_episodes_the_next_writer_is_one_more_reset():
         assert [len(episode.ids) for episode in buffer.episodes()] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_writers_with_many_streams_use_none_up_and_later_ones_keep_to_the_lowest():
     buffer, zeros = EpisodeBuffer(2**21, view=Sequences(2, across_episodes=True)), np.zeros(4096)
     with Inbox(buffer) as inbox:
@@ -279,14 +298,24 @@ def test_subclasses_have_every_ordinary_private_name_to_themselves():
 
 
 def test_a_rollout_that_is_taken_for_as_many_envs_is_refused_if_the_view_follows_links():
-    for view in None, NStep(3, 1):
-        with Inbox(EpisodeBuffer(500, view=view)) as inbox:
-            writer = inbox.writer()
-            with pytest.raises(ValidationError, match="streams=0") if view else nullcontext():
-                writer.append_batch(steps(0, 0, 100))
-            writer.append_batch(steps(0, 0, 200), streams=0)
-            writer.append_batch(steps(0, 0, 8)._replace(obs=np.zeros(8)))  # Envs that start alike.
+    with Inbox(EpisodeBuffer(500)) as plain, Inbox(EpisodeBuffer(500, view=NStep(3, 1))) as inbox:
+        plain.writer().append_batch(steps(0, 0, 100))
+        writer = inbox.writer()
+        with pytest.raises(ValidationError, match="streams=0"):
+            writer.append_batch(steps(0, 0, 100))
+        writer.append_batch(steps(0, 0, 200), streams=0)
+        writer.append_batch(steps(0, 0, 8)._replace(obs=np.zeros(8)))  # Envs that start alike.
+    assert (len(plain), len(inbox)) == (100, 208)
     assert inbox.buffer.get([0, 199]).reward.tolist() == [3, 1]
+
+
+def test_a_writer_refuses_a_rollout_of_many_envs_without_streams():
+    obs = np.arange(1500.0)
+    steps = Step(obs[:-500], obs[500:], obs[500:], obs[500:], np.zeros(1000, bool))
+    with Inbox(EpisodeBuffer(2000, view=NStep(3, gamma=1))) as inbox:
+        with pytest.raises(ValidationError, match="`streams`"):
+            inbox.writer().append_batch(steps)
+        assert len(inbox) == 0
 
 
 class Halved(Column):
@@ -476,19 +505,19 @@ def test_a_slow_learner_holds_writers_back(size):
 
 
 def test_ctrl_c_at_any_line_of_a_write_stores_it_whole_or_not_at_all(monkeypatch):
-    monkeypatch.setattr(sender, "PAGE_BYTES", 128)
+    monkeypatch.setattr(connection, "PAGE_BYTES", 128)
     buffer, returned, interrupts = ReplayBuffer(10**5), [], 0
 
     def tracer(frame, event, argument):
         nonlocal lines
-        if event == "line" and frame.f_code.co_filename == sender.__file__:
+        if event == "line" and frame.f_code.co_filename == connection.__file__:
             # Not at a `with`: Python runs no handler between a block's end and its `__exit__`.
             lines -= "with " not in source[frame.f_lineno - 1]
             if lines == 0:
                 raise KeyboardInterrupt
         return tracer
 
-    with open(sender.__file__) as file:
+    with open(connection.__file__) as file:
         source = file.readlines()
     with Inbox(buffer) as inbox:
         writer = inbox.writer()
@@ -507,57 +536,6 @@ def test_ctrl_c_at_any_line_of_a_write_stores_it_whole_or_not_at_all(monkeypatch
     values, counts = np.unique(stored, return_counts=True)
     assert interrupts > 100 and set(returned) <= set(values) and (np.diff(stored) >= 0).all()
     assert (counts == np.where(values % 7, 3, 200)).all()
-
-
-# Waiting
-
-
-def until_timeout(handle, call, message):
-    """Count the calls that go through. A thread that is merely slow does not end it."""
-    handle.timeout = 0.05
-    for calls in range(1000):
-        try:
-            call()
-        except TimeoutError as error:
-            assert message in str(error)
-            return calls
-    raise AssertionError("never made to wait")
-
-
-def test_samples_per_insert_holds_each_side_to_the_other():
-    with Inbox(ReplayBuffer(500), samples_per_insert=2, slack=20, min_rows=50) as inbox:
-        first, second = inbox.writer(), inbox.writer()
-
-        def learn():
-            inbox.timeout = 60
-            inbox.flush()
-            return until_timeout(inbox, lambda: inbox.sample_batch(10), "rows for a batch")
-
-        def act(writer):
-            def write():
-                writer.timeout = 60
-                writer.append_batch(np.zeros(0))  # Whatever else may keep it waiting, does so here.
-                writer.flush()
-                writer.timeout = 0.3
-                writer.append_batch(np.arange(10))
-
-            return until_timeout(writer, write, "the learner to catch up")
-
-        first.append_batch(np.arange(40))
-        assert learn() == 0
-        assert act(first) == 3  # From 40 rows to 20 beyond `min_rows`.
-        assert act(second) == 0  # The ratio is over all writers.
-        assert learn() == 5  # Those 20 earn 40 samples, and one batch is on credit.
-        assert act(second) == 3
-
-
-def test_writers_go_on_while_the_learner_has_too_few_rows_for_its_batch():
-    with Inbox(EpisodeBuffer(500), samples_per_insert=1, slack=5) as inbox:
-        thread = threading.Thread(target=walk, args=(inbox.writer(), 0, 110))
-        thread.start()
-        assert len(inbox.sample_batch(100).ids) == 100
-        inbox.sample_batch(100)
-        thread.join()
 
 
 def test_options_and_batches_that_can_never_be_met_are_refused_at_once():

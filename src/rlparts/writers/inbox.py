@@ -1,11 +1,20 @@
-"""`Inbox`: feeds an ordinary buffer from other processes of this machine."""
+"""`Inbox`: feeds an ordinary buffer from other processes of this machine, by a thread."""
 
-from __future__ import annotations
-
-import contextlib
+import errno
+import importlib
+import mmap
 import os
+import select
+import shutil
+import socket
+import tempfile
+import threading
+import traceback
+import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from contextlib import ExitStack, suppress
+from multiprocessing.util import Finalize
+from typing import Any, Generic, NoReturn, TypeVar
 
 import attrs
 
@@ -14,16 +23,27 @@ from rlparts.replay.contents import Batch
 from rlparts.replay.joining import rows_needed
 from rlparts.replay.samplers import Sampler
 from rlparts.validation import ValidationError, check_count, check_instance, checked, invalid
-from rlparts.writers.ratio import Counts, Deadline, Paced, Ratio, ratio_for
-from rlparts.writers.terms import Terms
-from rlparts.writers.writer import Writer
-
-if TYPE_CHECKING:
-    from rlparts.writers.server import Server
+from rlparts.writers.connection import (
+    PROGRESS,
+    PROGRESS_SUFFIX,
+    InboxSender,
+    WriterConnection,
+    no_forks,
+    not_inherited,
+)
+from rlparts.writers.pacing import POLL_SECONDS, Counts, Deadline, Paced, Ratio
+from rlparts.writers.write import WriteReceiver
+from rlparts.writers.writer import BufferInfo, Writer, disconnect
 
 T = TypeVar("T")
 
-_LOOK_AGAIN_SECONDS = 0.05  # Rows that are appended to the buffer directly wake nobody.
+_FIRST_STREAM = 2**14  # Those below are left to whoever appends to the buffer directly.
+_LONGEST_DIRECTORY = 80  # In bytes. The path of a socket can have only 103.
+
+# After a round with little to store the thread naps, unless a writer asks for something. Rows then
+# come in larger batches, and the learner is interrupted less often.
+_NAP_MILLISECONDS = 1
+_LITTLE_BYTES = 2**18
 
 
 @attrs.define(slots=False, eq=False, repr=False)
@@ -35,10 +55,10 @@ class Inbox(Paced, Generic[T]):
 
     Args:
         buffer: A `ReplayBuffer` or an `EpisodeBuffer`, or an instance of a subclass.
-        min_rows: `sample_batch` waits until the buffer holds so many rows.
-        samples_per_insert: If given, each row stored beyond `min_rows` earns so many sampled rows.
-            `sample_batch` waits while it has drawn more than was earned.
-        slack: Under `samples_per_insert`, writers wait while they are so many rows ahead.
+        min_rows: `sample_batch` waits until the buffer holds this many rows.
+        samples_per_insert: If given, each row stored beyond `min_rows` earns this many sampled
+            rows. `sample_batch` waits while it has drawn more than was earned.
+        slack: Under `samples_per_insert`, writers wait while they are this many rows ahead.
         timeout: The longest wait without progress, here and in writers. It can be assigned.
 
     Raises:
@@ -49,25 +69,13 @@ class Inbox(Paced, Generic[T]):
         **checked(check_instance, "buffer", ReplayBuffer, fixed=True)
     )
     sampler: Sampler = attrs.field(init=False, on_setattr=attrs.setters.frozen)
-    _ratio_: Ratio = attrs.field(init=False)
-    _server_: Server = attrs.field(init=False)
-    _pid_: int = attrs.field(init=False, factory=os.getpid)
-    _first_id_: int = attrs.field(init=False)  # The buffer's next id when the inbox opened.
-    _close_at_exit_: Any = attrs.field(init=False)
-    _wanted_: int = attrs.field(init=False, default=0)  # Drawable rows that the last batch needed.
 
     def _assemble_(self) -> None:
         if os.name != "posix":
             raise invalid("Inbox", "a Unix, such as Linux", os.name, "Use WSL or ShardedReplay.")
-        from multiprocessing.util import Finalize
-
-        from rlparts.writers.server import Server  # Sockets are slow to import.
-
         object.__setattr__(self, "sampler", self.buffer.sampler)
-        self._ratio_ = ratio_for(self, len(self.buffer), self.buffer.capacity)
-        self._first_id_ = self.buffer.stored_ids().stop
-        self._server_ = Server(self.buffer, self._rows_allowed_)
-        self._server_.start()
+        ratio = self._new_ratio_(len(self.buffer), self.buffer.capacity)
+        self._server_ = _Server(self.buffer, ratio)
         # Unlike `atexit`, this runs before child processes are joined, and in a child too.
         self._close_at_exit_ = Finalize(None, self.close, exitpriority=0)
 
@@ -78,16 +86,14 @@ class Inbox(Paced, Generic[T]):
         return len(self.buffer)
 
     def writer(self, number: int = 0) -> Writer:
-        """Give a writer, to be handed to any number of processes under any start method.
+        """Return a writer, to be handed to any number of processes under any start method.
 
         Args:
             number: Has no effect. It picks the shard of a `ShardedReplay`.
         """
-        from rlparts.writers.sender import Sender
-
         check_count("number", number, 0)
-        self._require_open_()
-        return Writer(Terms.of(self.buffer), Sender(self._server_.address, self.timeout))
+        self._server_.require_open()
+        return Writer(BufferInfo(self.buffer), InboxSender, self._server_.address, self.timeout)
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
         """Draw from the buffer, once it has enough rows and `samples_per_insert` allows it.
@@ -96,16 +102,9 @@ class Inbox(Paced, Generic[T]):
             ValidationError: The buffer has refused a write, or can never give such a batch.
             TimeoutError: There was no progress for `timeout` seconds. The call can be made again.
         """
-        batch_size, server = check_count("batch_size", batch_size), self._server_
+        batch_size = check_count("batch_size", batch_size)
         self._require_owner_()
-        wanted = rows_needed(self.sampler, batch_size, self.buffer.capacity)
-        with server.lock:
-            self._wanted_ = wanted
-            self._wait_for_rows_(batch_size)
-            batch = self.buffer.sample_batch(batch_size)
-            server.sampled += batch_size
-            self._let_writers_on_()
-            return batch
+        return self._server_.sample_batch(batch_size, self.timeout)
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """The buffer's `update_priorities`."""
@@ -125,18 +124,7 @@ class Inbox(Paced, Generic[T]):
             RuntimeError: It came inside another call of the inbox or the buffer.
         """
         self._require_owner_()
-        server, deadline = self._server_, Deadline(self.timeout)
-        server.require_unblocked("flush")
-        with server.lock:
-            ticket = server.wake()
-            while True:
-                self._raise_refusal_()
-                self._require_open_()
-                if server.has_served(ticket):
-                    return
-                if deadline.has_passed(server.stores):
-                    raise deadline.error("the buffer", server.inserted, server.writers)
-                server.changed.wait(min(self.timeout, _LOOK_AGAIN_SECONDS))
+        self._server_.flush(self.timeout)
 
     def close(self) -> None:
         """Store all that was written, end the writers' open episodes, and stop the thread.
@@ -147,67 +135,282 @@ class Inbox(Paced, Generic[T]):
             ValidationError: The buffer has refused a write.
             RuntimeError: It came inside another call of the inbox or the buffer.
         """
-        if os.getpid() != self._pid_:
-            return
-        self._server_.require_unblocked("close")
-        self._server_.stop()
-        self._close_at_exit_.cancel()
-        from rlparts.writers.sender import hang_up  # Only now is there surely a free descriptor.
+        if os.getpid() == self._server_.pid:
+            self._server_.stop()
+            self._close_at_exit_.cancel()
+            disconnect(self._server_.address)
+            self._server_.raise_refusal()
 
-        hang_up(self._server_.address)
-        self._raise_refusal_()
-
-    def __enter__(self) -> Inbox[T]:
+    def __enter__(self) -> "Inbox[T]":
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
-        with contextlib.suppress(Exception) if kind else contextlib.nullcontext():
-            self.close()  # A refusal must not hide the error that is under way.
+        try:
+            self.close()
+        except Exception:
+            if kind is None:  # A refusal must not hide the error that is under way.
+                raise
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("An Inbox stays in its process. Send `inbox.writer()` to the others.")
 
-    def _counts_(self) -> Counts:
-        server, starved = self._server_, self.buffer.count_drawable() < self._wanted_
-        ids = self.buffer.stored_ids()
-        others = max(0, ids.stop - self._first_id_ - server.inserted)
-        return Counts(len(ids), server.inserted, server.sampled, starved, server.writers, others)
+    def _require_owner_(self) -> None:
+        if os.getpid() != self._server_.pid:
+            raise RuntimeError("This is a forked copy of an Inbox. Only its writers work here.")
 
-    def _wait_for_rows_(self, batch_size: int) -> None:
-        """The caller holds the server's lock."""
+
+class _Server:
+    """An inbox's thread, and the learner's waits for it. The two share the counts under `_lock`.
+
+    Attributes:
+        address: The path of its socket, in a directory that only this user can enter.
+        pid: The process in which the thread runs.
+        running: False once the thread has stored the last write and cleaned up.
+    """
+
+    def __init__(self, buffer: ReplayBuffer[Any], ratio: Ratio) -> None:
+        self.pid = os.getpid()
+        self.running = True
+        self._buffer = buffer
+        self._ratio = ratio
+        self._receiver = WriteReceiver(buffer, _FIRST_STREAM)
+        self._connections: list[WriterConnection] = []
+        self._lock = threading.RLock()  # Ctrl-C can come inside a condition's own `with`.
+        self._round_ended = threading.Condition(self._lock)
+        self._error: BaseException | None = None  # The first that has not been raised yet.
+        self._first_id = buffer.stored_ids().stop
+        self._stores = self._sampled = self._inserted = 0  # See `PROGRESS`.
+        self._needed = 0  # The drawable rows that the last batch needed.
+        self._wakes = self._wakes_served = 0
+        self._stopping = self._writers_wait = False
+        self._spare: socket.socket | None = None  # Closed to tell a writer that there is no room.
+        self._open_files()
+        self._thread = threading.Thread(target=self._run, name="rlparts inbox", daemon=True)
+        self._thread.start()
+        if threading.current_thread() is threading.main_thread():
+            _stop_with_the_main_thread(self)
+
+    def _open_files(self) -> None:
+        with ExitStack() as files, no_forks:
+            too_long = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_DIRECTORY
+            directory = tempfile.mkdtemp(prefix="rlparts-", dir="/tmp" if too_long else None)
+            files.callback(shutil.rmtree, directory, ignore_errors=True)
+            sockets = socket.socket(socket.AF_UNIX), *socket.socketpair()
+            for each in sockets:
+                files.enter_context(not_inherited(each)).setblocking(False)
+            self._listener, self._wake_reader, self._wake_writer = sockets
+            self.address = os.path.join(directory, "inbox")
+            self._listener.bind(self.address)
+            self._listener.listen(socket.SOMAXCONN)
+            with open(self.address + PROGRESS_SUFFIX, "w+b", buffering=0) as file:
+                file.write(bytes(PROGRESS.size))
+                self._progress = files.enter_context(mmap.mmap(file.fileno(), 0))
+            self._open_spare()
+            files.callback(self._close_spare)
+            self._files = files.pop_all()
+
+    # What the learner calls
+
+    def sample_batch(self, batch_size: int, timeout: float) -> Batch[Any]:
+        """Wait until there are enough rows and the ratio allows a batch, and draw it."""
+        needed = rows_needed(self._buffer.sampler, batch_size, self._buffer.capacity)
         deadline = None
-        while True:
-            self._raise_refusal_()
-            self._require_open_()
-            counts = self._counts_()
-            if self._ratio_.batches_allowed(counts, batch_size) >= 1:
-                return
-            deadline = deadline or Deadline(self.timeout)
-            if deadline.has_passed(counts.progress()):
-                raise self._ratio_.timed_out(deadline, f"rows for a batch of {batch_size}", counts)
-            self._let_writers_on_()
-            self._server_.changed.wait(min(self.timeout, _LOOK_AGAIN_SECONDS))
+        with self._lock:
+            self._needed = needed
+            while True:
+                self.raise_refusal()
+                self.require_open()
+                counts = self._counts()
+                if self._ratio.batches_allowed(counts, batch_size) > 0:
+                    break
+                deadline = deadline or Deadline(timeout, f"rows for a batch of {batch_size}")
+                self._ratio.check_progress(deadline, counts)
+                self._let_writers_on()
+                self._round_ended.wait(min(timeout, POLL_SECONDS))  # Direct appends wake nobody.
+            batch = self._buffer.sample_batch(batch_size)
+            self._sampled += batch_size
+            self._let_writers_on()
+            return batch
 
-    def _rows_allowed_(self) -> float:
-        return self._ratio_.rows_allowed(self._counts_())
+    def flush(self, timeout: float) -> None:
+        """Wait for the end of a round that begins after this call."""
+        self._require_unblocked("flush")
+        deadline = Deadline(timeout, "the buffer")
+        with self._lock:
+            self._wake()
+            wakes = self._wakes
+            while True:
+                self.raise_refusal()
+                self.require_open()
+                if self._wakes_served >= wakes:
+                    return
+                deadline.check(self._stores, self._inserted, len(self._connections))
+                self._round_ended.wait(min(timeout, POLL_SECONDS))
 
-    def _let_writers_on_(self) -> None:
-        if self._server_.writers_wait:
-            self._server_.publish()
-            if self._rows_allowed_() > 0:
-                self._server_.wake()
+    def stop(self) -> None:
+        """Store all that was committed, hang up on every writer, and wait for the thread to end."""
+        self._require_unblocked("close")
+        self._stopping = True
+        self._wake()
+        self._thread.join()
 
-    def _raise_refusal_(self) -> None:
-        error, self._server_.error = self._server_.error, None
+    def raise_refusal(self) -> None:
+        """Raise, once, the first error that the thread has met."""
+        error, self._error = self._error, None
         if isinstance(error, ValidationError):
             raise ValidationError(f"{error} (In a write that the buffer refused.)") from error
         if error is not None:
             raise error
 
-    def _require_open_(self) -> None:
-        if not self._server_.running:
+    def require_open(self) -> None:
+        if not self.running:
             raise RuntimeError("This Inbox is closed.")
 
-    def _require_owner_(self) -> None:
-        if os.getpid() != self._pid_:
-            raise RuntimeError("This is a forked copy of an Inbox. Only its writers work here.")
+    def _require_unblocked(self, call: str) -> None:
+        """Refuse a call that would wait for the thread while it holds a lock that that needs."""
+        locks: list[Any] = [self._lock, self._buffer._lock_, no_forks]
+        if self.running and any(hasattr(lock, "_is_owned") and lock._is_owned() for lock in locks):
+            raise RuntimeError(
+                f"`{call}` cannot work inside another call of the inbox or its buffer, as in a"
+                " signal handler. Call `buffer.save` alone there, or set a flag for your loop."
+            )
+
+    def _counts(self) -> Counts:
+        starved = self._buffer.count_drawable() < self._needed
+        ids = self._buffer.stored_ids()
+        others = max(0, ids.stop - self._first_id - self._inserted)
+        writers = len(self._connections)
+        return Counts(len(ids), self._inserted, self._sampled, starved, writers, others)
+
+    def _let_writers_on(self) -> None:
+        if self._writers_wait:
+            self._publish_progress()
+            if self._ratio.rows_allowed(self._counts()) > 0:
+                self._wake()
+
+    def _wake(self) -> None:
+        """Have the thread begin a round that looks at every writer."""
+        with self._lock:
+            self._wakes += 1
+            if self.running:
+                with suppress(BlockingIOError):  # The thread has yet to read earlier wakes.
+                    self._wake_writer.send(b"\0")
+
+    # What the thread does
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                if self._round(self._wait(for_commits=True)) < _LITTLE_BYTES:
+                    self._wait(for_commits=False)
+        except BaseException as error:
+            self._report(error)
+        for connection in self._connections:
+            try:
+                connection.close()
+            except BaseException as error:
+                self._report(error)
+        with self._lock:
+            self.running = self._writers_wait = False
+            self._connections.clear()
+            self._files.close()
+            self._round_ended.notify_all()
+
+    def _wait(self, for_commits: bool) -> dict[int, int]:
+        """Wait for news, or without `for_commits` for one nap at most. Return it by descriptor."""
+        poll = select.poll()
+        poll.register(self._wake_reader, select.POLLIN)
+        if for_commits or self._spare:  # Else a writer that cannot be accepted would end each nap.
+            poll.register(self._listener, select.POLLIN)
+        for connection in self._connections:
+            poll.register(connection.socket, select.POLLIN)
+            if for_commits and connection.pipe:
+                poll.register(connection.pipe, select.POLLIN)
+        return dict(poll.poll(None if for_commits else _NAP_MILLISECONDS))
+
+    def _round(self, news: dict[int, int]) -> int:
+        """Store the commits and answer the requests. Return how many bytes were stored."""
+        contents = self._buffer._contents_
+        first_id = self._buffer.stored_ids().stop
+        wakes = self._wakes_served
+        woken = self._wake_reader.fileno() in news
+        if woken:
+            with self._lock:
+                self._wake_reader.recv(2**16)
+                wakes = self._wakes
+        if self._listener.fileno() in news:
+            self._accept()
+        stored = 0
+        for connection in list(self._connections):
+            if connection.socket.fileno() in news and not connection.take_request():
+                self._connections.remove(connection)
+                connection.close()
+                self._open_spare()
+            elif connection.pipe and (woken or connection.pipe.fileno() in news):
+                stored += connection.store_commits()
+        with self._lock:
+            new_rows = self._buffer.stored_ids().stop - first_id
+            if self._buffer._contents_ is contents:  # Else a `restore` has changed the ids.
+                self._inserted += new_rows
+            self._publish_progress()
+            for connection in self._connections:
+                if connection.request:
+                    connection.answer(self._ratio.rows_allowed(self._counts()))
+            self._writers_wait = any(connection.request for connection in self._connections)
+            self._wakes_served = wakes
+            self._round_ended.notify_all()
+        return stored
+
+    def _accept(self) -> None:
+        """Accept a writer, if need be on the spare descriptor. Failing that, a later round will."""
+        self._open_spare()
+        for _ in range(2):
+            try:
+                with no_forks:
+                    accepted = not_inherited(self._listener.accept()[0])
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    self._close_spare()
+                continue
+            accepted.setblocking(False)
+            connection = WriterConnection(accepted, self._receiver, self._report, self._count_store)
+            self._connections.append(connection)
+            return
+
+    def _open_spare(self) -> None:
+        with suppress(OSError), no_forks:
+            self._spare = self._spare or not_inherited(socket.socket(socket.AF_UNIX))
+
+    def _close_spare(self) -> None:
+        if self._spare:
+            self._spare.close()
+        self._spare = None
+
+    def _count_store(self) -> None:
+        self._stores += 1
+        self._publish_progress()
+
+    def _publish_progress(self) -> None:
+        counts = self._stores, self._sampled, self._inserted, len(self._connections)
+        self._progress[:] = PROGRESS.pack(*counts)  # `pack_into` would show zeros first.
+
+    def _report(self, error: BaseException) -> None:
+        traceback.clear_frames(error.__traceback__)  # They hold views of a writer's page.
+        with self._lock:
+            self._error = self._error or error
+
+
+def _stop_with_the_main_thread(server: _Server) -> None:
+    """Python joins threads and executors before `atexit`, and writers in them may never end."""
+    reference = weakref.ref(server)
+
+    def stop() -> None:
+        server = reference()
+        if server and server.pid == os.getpid():
+            server.stop()
+
+    with suppress(RuntimeError):  # The main thread has ended already.
+        # These hooks run in reverse, so the executors must have added theirs first.
+        importlib.import_module("concurrent.futures.process")
+        importlib.import_module("concurrent.futures.thread")
+        threading._register_atexit(stop)  # type: ignore[attr-defined]

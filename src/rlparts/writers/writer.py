@@ -1,61 +1,122 @@
-"""`Writer`: a buffer's calls for writing, in another process than the buffer."""
+"""`Writer`: a buffer's calls for writing, and the checks that it can make without the buffer."""
 
-from __future__ import annotations
-
-import copy
+import inspect
 import os
 import pickle
 import threading
 import weakref
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlparts.episodes.buffer import EpisodeBuffer
 from rlparts.episodes.step import Step, check_step
+from rlparts.episodes.views import NStep, View
+from rlparts.nest import Node, batch_kind, leaves
 from rlparts.replay.buffer import ReplayBuffer, check_many
+from rlparts.replay.priorities import check_errors
+from rlparts.replay.storage import codegen
 from rlparts.replay.storage.fields import count_rows
 from rlparts.validation import (
+    REAL_DTYPES,
+    Array,
+    ValidationError,
+    as_array,
     as_integers,
     check_count,
     check_flag,
     check_positive,
     check_shape,
+    describe,
     invalid,
     require,
 )
-from rlparts.writers.forms import Form, Pieces, take_apart
-from rlparts.writers.layout import Layout, Packed, stack
-from rlparts.writers.terms import Rehearsal, Terms
-from rlparts.writers.write import Portable, Write
+from rlparts.writers.write import Form, Write, WritePickler, is_tensor
 
-_MAX_LAYOUTS = 64  # Rows of ever new shapes go the slow way, and take no more memory.
-_alive: weakref.WeakSet[Writer] = weakref.WeakSet()
-_inherited: list[Transport] = []  # Kept, since freeing Ray's objects in a forked child can hang.
+_MAX_FORMS = 64  # Writes of ever new forms are pickled, and take no more memory.
+_AS_NUMPY = {bool: np.bool_, int: np.int64, float: np.float64}
+_NUMPY_SCALARS = {dtype.type for dtype in REAL_DTYPES}
+
+_alive: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+_inherited: list[object] = []  # Kept, since freeing Ray's objects in a forked child can hang.
 
 
-class Transport(Protocol):
-    """Carries one writer's writes to the buffer, in order. A copy of it starts afresh."""
+class _PrioritySettings(NamedTuple):
+    """Stands in for the sampler, which may be a user's that cannot be pickled."""
 
-    timeout: float
-    pickler: type[Portable]
+    alpha: float
+    epsilon: float
+    window: int | None = None
 
-    def send(self, write: Write, packed: Packed | None, unusual: bool) -> None:
-        """Copy `write` or its `packed` form, or raise and send nothing.
 
-        An `unusual` write is unlike those before it, and so the buffer may well refuse it.
-        """
+class BufferInfo:
+    """What a writer knows of its buffer.
 
-    def flush(self) -> None:
+    Attributes:
+        episodes: Whether it is an `EpisodeBuffer`.
+        follows_links: Whether its view or its hindsight reads beyond one step.
+        object_spec: The part of its `spec` that pins paths to `object`.
+        overrides: For each call for writing that a subclass overrides, whether it takes priorities.
+        prioritization: That of its sampler, or None.
+    """
+
+    def __init__(self, buffer: ReplayBuffer[Any]) -> None:
+        self.episodes = isinstance(buffer, EpisodeBuffer)
+        self.follows_links = isinstance(buffer, EpisodeBuffer) and _follows_links(buffer)
+        self.object_spec = {
+            path: object for path, pin in buffer.spec.items() if getattr(pin, "hasobject", False)
+        }
+        base = EpisodeBuffer if self.episodes else ReplayBuffer
+        self.overrides = {
+            name: _takes_priorities(getattr(buffer, name))
+            for name in ("append", "extend", "append_batch", "append_episode")
+            if hasattr(base, name) and getattr(type(buffer), name) is not getattr(base, name)
+        }
+        settings = buffer.sampler.prioritization
+        self.prioritization = settings and _PrioritySettings(settings.alpha, settings.epsilon)
+
+
+def _follows_links(buffer: EpisodeBuffer) -> bool:
+    view = buffer.view or View()
+    return buffer.hindsight is not None or (view.before, view.length) != (0, 1)
+
+
+def _takes_priorities(method: Any) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(p.name == "priorities" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+class Sender:
+    """Carries the writes of one copy of a writer to the buffer, in order.
+
+    It is built at the first write, and tells the buffer that the writer has left when collected.
+    """
+
+    pickler = WritePickler
+
+    def __init__(self, address: Any, timeout: float) -> None:
+        raise NotImplementedError
+
+    def send(
+        self, write: Write, is_new: bool, form: Form | None, fields: list[Array], timeout: float
+    ) -> None:
+        """Send a copy of `write`, or raise and send nothing. See `WriteChecker.check`."""
+        raise NotImplementedError
+
+    def flush(self, timeout: float) -> None:
         """Wait until every write so far is stored, and raise what the buffer has refused."""
+        raise NotImplementedError
 
 
 class Writer:
     """Writes to a buffer in another process. Get one from an `Inbox` or a `ShardedReplay`.
 
-    Its calls are the buffer's own, but they copy the data and return before it is stored, so they
-    give no ids. Every copy of a writer, whether pickled or forked, has streams of its own. Threads
-    can share one. As a context manager, it calls `flush` at the end of the block.
+    Its calls are the buffer's own, but they copy the data and return before it is stored, with no
+    ids. Every copy of a writer, whether pickled or forked, has streams of its own. Threads can
+    share one. As a context manager, it calls `flush` at the end of the block.
 
     Every call can raise the following, and has then written nothing.
 
@@ -65,31 +126,43 @@ class Writer:
         RuntimeError: The buffer is gone, or its process has no descriptor left for this writer.
     """
 
-    __slots__ = ("__weakref__", "_layouts_", "_lock_", "_rehearsal_", "_terms_", "_transport_")
+    __slots__ = (
+        "__weakref__",
+        "_address_",
+        "_checker_",
+        "_info_",
+        "_lock_",
+        "_sender_",
+        "_timeout_",
+        "_transport_",
+    )
 
-    def __init__(self, terms: Terms, transport: Transport) -> None:
-        self._terms_, self._transport_ = terms, transport
-        self._lock_, self._rehearsal_ = threading.RLock(), Rehearsal(terms)
-        self._layouts_: dict[tuple[str, bool, Form], Layout] = {}
+    def __init__(
+        self, info: BufferInfo, transport: type[Sender], address: Any, timeout: float
+    ) -> None:
+        self._info_ = info
+        self._transport_ = transport
+        self._address_ = address
+        self._timeout_ = timeout
+        self._lock_ = threading.RLock()
+        self._checker_ = WriteChecker(info)
+        self._sender_: Sender | None = None
         _alive.add(self)
 
     @property
     def timeout(self) -> float:
         """The longest wait without progress, in seconds. It can be assigned."""
-        return self._transport_.timeout
+        return self._timeout_
 
     @timeout.setter
     def timeout(self, seconds: float) -> None:
-        self._transport_.timeout = check_positive("timeout", seconds)
+        self._timeout_ = check_positive("timeout", seconds)
 
     def append(self, transition: Any, stream: int = 0) -> None:
         """Write one transition. To an `EpisodeBuffer`, it is the next `Step` on `stream`."""
-        if self._terms_.episodes and type(transition) is not Step:
+        if self._info_.episodes and type(transition) is not Step:
             transition = check_step("step", transition)
-        streams = self._check_stream_(stream)
-        # The tuple's own constructor takes half the time of `Write`'s.
-        write = tuple.__new__(Write, ("append", transition, 1, streams, None))
-        self._send_(write, self._take_apart_(transition))
+        self._send_(Write("append", transition, 1, self._check_stream_(stream)))
 
     def extend(
         self, transitions: Iterable[Any], stream: int = 0, *, priorities: Any = None
@@ -102,20 +175,17 @@ class Writer:
             priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
         """
         streams = self._check_stream_(stream)
-        if isinstance(transitions, ReplayBuffer):
+        rows: Any = check_many(transitions)
+        if isinstance(rows, ReplayBuffer):
             if streams:
                 raise invalid("stream", "none for a merge, which keeps its episodes", str(streams))
-            priorities = self._terms_.check_priorities("extend", priorities, len(transitions))
-            self._send_(Write("extend", transitions, len(transitions), None, priorities), None)
-            return
-        rows: Any = check_many(transitions)
-        if not isinstance(rows, list | tuple):  # A generator may reuse its arrays.
-            rows = [pickle.loads(self._transport_.pickler.dumps(row)) for row in rows]
-        if self._terms_.episodes:
-            rows = [check_step("step", step) for step in rows]
-        priorities = self._terms_.check_priorities("extend", priorities, len(rows))
-        pieces = stack(map(self._take_apart_, rows))
-        self._send_(Write("extend", rows, len(rows), streams, priorities), pieces)
+            streams = None
+        else:
+            if not isinstance(rows, list | tuple):  # A generator may reuse its arrays.
+                rows = [pickle.loads(self._transport_.pickler.dumps(row)) for row in rows]
+            if self._info_.episodes:
+                rows = [check_step("step", step) for step in rows]
+        self._send_(Write("extend", rows, len(rows), streams, priorities))
 
     def append_batch(self, columns: Any, streams: Any = None, *, priorities: Any = None) -> None:
         """Write a transition whose every field has a leading axis, as B rows.
@@ -127,24 +197,20 @@ class Writer:
             priorities: `[B]` initial priorities, taken like `update_priorities`' errors.
         """
         if streams is not None:
-            self._terms_.require_episodes("streams")
-        if self._terms_.episodes:
+            self._require_episodes_("streams")
+        if self._info_.episodes:
             columns = check_step("steps", columns)
             rows = count_rows("terminated", columns.terminated)
             if columns.truncated is False:
                 columns = columns._replace(truncated=np.zeros(rows, bool))
             if streams is None:
-                self._rehearsal_.check_one_step_an_env(columns, rows)
-            streams = _check_streams(streams, rows)
-        pieces = self._take_apart_(columns, batch=True)
-        lengths = {part.shape[:1] for part in pieces[1]} if pieces else set()
-        if len(lengths) == 1 and not lengths & {(), (0,)}:
-            ((rows,),) = lengths
-        else:  # The rehearsal will say what is wrong, if anything is.
-            pieces = None
-            rows = rows if self._terms_.episodes else self._terms_.count_rows(columns)
-        priorities = self._terms_.check_priorities("append_batch", priorities, rows)
-        self._send_(Write("append_batch", columns, rows, streams, priorities), pieces)
+                self._checker_.check_one_step_an_env(columns, rows)
+                streams = np.arange(rows)
+            else:
+                streams = _check_streams(streams, rows)
+        else:
+            rows = self._checker_.count_rows(columns)
+        self._send_(Write("append_batch", columns, rows, streams, priorities))
 
     def append_episode(
         self,
@@ -166,24 +232,30 @@ class Writer:
             extras: T of them, or None.
             priorities: `[T]` initial priorities, taken like `update_priorities`' errors.
         """
-        self._terms_.require_episodes("append_episode")
-        rows, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
-        episode = {"observations": observations, "actions": actions, "rewards": rewards}
-        episode |= {"terminated": terminated, "extras": extras}
-        priorities = self._terms_.check_priorities("append_episode", priorities, rows)
-        self._send_(Write("append_episode", episode, rows, None, priorities), None)
+        self._require_episodes_("append_episode")
+        rows = count_rows("rewards", rewards)
+        episode = {
+            "observations": observations,
+            "actions": actions,
+            "rewards": rewards,
+            "terminated": check_flag("terminated", terminated),
+            "extras": extras,
+        }
+        self._send_(Write("append_episode", episode, rows, None, priorities))
 
     def end_episode(self, stream: int = 0) -> None:
         """Make the next step on `stream` the first of a new episode."""
-        self._terms_.require_episodes("end_episode")
-        self._send_(Write("end_episode", None, 0, self._check_stream_(stream)), None)
+        self._require_episodes_("end_episode")
+        self._send_(Write("end_episode", None, 0, self._check_stream_(stream)))
 
     def flush(self) -> None:
         """Wait until every write so far is stored."""
         with self._lock_:
-            self._transport_.flush()
+            sender = self._sender_  # `disconnect` takes no lock.
+            if sender:
+                sender.flush(self._timeout_)
 
-    def __enter__(self) -> Writer:
+    def __enter__(self) -> "Writer":
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
@@ -191,40 +263,41 @@ class Writer:
             self.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._terms_, copy.copy(self._transport_))
+        return type(self), (self._info_, self._transport_, self._address_, self._timeout_)
+
+    def _require_episodes_(self, name: str) -> None:
+        if not self._info_.episodes:
+            raise invalid(name, "a writer to an EpisodeBuffer", "one to a ReplayBuffer")
 
     def _check_stream_(self, stream: int) -> int | None:
-        if type(stream) is not int or not 0 <= stream < 2**62:
+        if type(stream) is not int or stream:
             stream = check_count("stream", stream, 0)
+        if self._info_.episodes:
+            return stream
         if stream:
-            self._terms_.require_episodes("stream")
-        return stream if self._terms_.episodes else None
+            self._require_episodes_("stream")
+        return None
 
-    def _take_apart_(self, nest: Any, batch: bool = False) -> Pieces | None:
-        if self._terms_.overridden or self._terms_.object_paths:
-            return None  # The buffer may want the very objects, and not their numbers.
-        return take_apart(nest, batch)
+    def _check_priorities_(self, write: Write) -> Array:
+        settings = self._info_.prioritization
+        if settings is None:
+            raise invalid("priorities", "none", "some, for a sampler that is not Prioritized")
+        if not self._info_.overrides.get(write.method, True):
+            got = f"some, for a buffer whose own `{write.method}` has no such parameter"
+            raise invalid("priorities", "none", got, "Add it, or override `append` alone.")
+        return check_errors("priorities", write.priorities, (write.rows,), settings)
 
-    def _send_(self, write: Write, pieces: Pieces | None) -> None:
-        """Check and deliver `write`. If it has only numbers, `pieces` are those of its data."""
-        if pieces is None:
-            packed, unusual = None, self._rehearsal_.check(write)
-        else:
-            form, parts = pieces
-            key = write.method, write.priorities is None, form
-            layout, unusual = self._layouts_.get(key), False
-            if layout is None:  # Else the checks that this form has passed before still hold.
-                unusual = self._rehearsal_.check(write)
-                if len(self._layouts_) < _MAX_LAYOUTS and (layout := Layout.of(write, parts)):
-                    self._layouts_[key] = layout
-            packed = layout.pack(write, parts) if layout else None
+    def _send_(self, write: Write) -> None:
+        if write.priorities is not None:
+            write.priorities = self._check_priorities_(write)
         with self._lock_:
-            self._transport_.send(write, packed, unusual)
+            is_new, form, fields = self._checker_.check(write)
+            sender = self._sender_ or self._transport_(self._address_, self._timeout_)
+            self._sender_ = sender
+            sender.send(write, is_new, form, fields, self._timeout_)
 
 
-def _check_streams(streams: Any, rows: int) -> Any:
-    if streams is None:
-        return np.arange(rows)
+def _check_streams(streams: Any, rows: int) -> Array:
     if np.ndim(streams) == 0:
         return np.full(rows, check_count("streams", streams, 0))
     array = check_shape("streams", as_integers("streams", streams), (rows,))
@@ -232,11 +305,175 @@ def _check_streams(streams: Any, rows: int) -> Any:
     return array
 
 
-def _part_from_the_parent() -> None:
+class WriteChecker:
+    """Tries writes on a buffer of one row, so that a bad one raises the buffer's own error.
+
+    Of the writes that hold only numbers, it tries just the first of each form.
+    """
+
+    def __init__(self, info: BufferInfo) -> None:
+        self._info = info
+        self._trial_buffer: ReplayBuffer[Any] | None = None
+        self._makes_trials = True
+        self._most_envs = 1
+        self._root: Node | None = None  # The structure of the transitions, once it is known.
+        self._unpack: Any = None  # Returns the fields of a nest that has that structure.
+        self._forms: dict[Hashable, Form] = {}
+
+    def check(self, write: Write) -> tuple[bool, Form | None, list[Array]]:
+        """Check `write`.
+
+        Returns:
+            Whether it is unlike those before it, so that the buffer may well refuse it. Then its
+            form and its fields, if it can travel as bare bytes.
+
+        Raises:
+            ValidationError: Not even an empty buffer would take it, and no subclass has a say.
+        """
+        key, fields = self._take_apart(write)
+        form = self._forms.get(key)
+        if form or not write.rows or isinstance(write.data, ReplayBuffer):
+            return False, form, fields
+        is_new = self._makes_trials and self._try(write)
+        if self._info.overrides or self._info.object_spec or write.method == "append_episode":
+            return is_new, None, []  # The buffer may want the very objects, not their numbers.
+        if self._root is None:
+            self._root = Node.of(write.example(), batch_kind)
+            self._unpack = codegen.unpacker(self._root, batch=False)
+            key, fields = self._take_apart(write)
+        if key and len(self._forms) < _MAX_FORMS:
+            form = self._new_form(self._root, write, fields)
+        if form:
+            self._forms[key] = form
+        return is_new, form, fields
+
+    def count_rows(self, columns: Any) -> int:
+        """Count the rows of a batch, by its first field."""
+        if self._root:
+            try:
+                first = self._unpack(columns)[0]
+                if type(first) is np.ndarray:
+                    return len(first)
+            except (ValidationError, TypeError):
+                pass
+
+        def kind_of(path: str, part: Any) -> type | None:
+            return None if path in self._info.object_spec else batch_kind(path, part)
+
+        for path, column in leaves(columns, kind_of).items():
+            return count_rows(path, column)
+        raise invalid("columns", "at least one field", describe(columns))
+
+    def check_one_step_an_env(self, steps: Step, rows: int) -> None:
+        """Refuse consecutive steps that came without `streams`, as a buffer's next read would.
+
+        The real buffer cannot tell, since it is given the streams of every write.
+        """
+        if rows > self._most_envs and self._info.follows_links:
+            buffer = EpisodeBuffer(rows, view=NStep(2, 1), spec=self._info.object_spec)
+            try:
+                ids = buffer.append_batch(steps)
+            except ValidationError:
+                return  # That is for `check` or a subclass to judge.
+            buffer.get(ids[-1:])
+            self._most_envs = rows
+
+    def _try(self, write: Write) -> bool:
+        """Apply `write` to the trial buffer, or else to a new one. Return True if the latter."""
+        streams = None if write.streams is None else 0
+        if self._trial_buffer is not None:
+            with suppress(ValidationError):  # The earlier writes may have been the wrong ones.
+                write.apply(self._trial_buffer, streams, None)
+                return False
+        kind = EpisodeBuffer if self._info.episodes else ReplayBuffer
+        empty = kind(1, spec=self._info.object_spec)
+        try:
+            write.apply(empty, streams, None)
+        except ValidationError:
+            if not self._info.overrides:
+                raise
+            self._makes_trials = False  # The subclass takes input that no plain buffer would.
+        self._forms.clear()
+        self._root = None
+        self._trial_buffer = empty
+        return True
+
+    def _take_apart(self, write: Write) -> tuple[Hashable, list[Array]]:
+        """Return a key for the form of `write`, and its fields. The key is None if it has none."""
+        if self._root is None or not write.rows:
+            return None, []
+        key = [write.method, write.priorities is None]
+        try:
+            if write.method == "append":
+                fields = self._to_arrays(write.data, key, 0)
+                return tuple(key), fields
+            if write.method == "append_batch":
+                fields = self._to_arrays(write.data, key, 1)
+                if {len(field) for field in fields} == {write.rows}:
+                    return tuple(key), fields
+            elif isinstance(write.data, list | tuple):
+                keys = [key.copy() for _ in write.data]
+                rows = map(self._to_arrays, write.data, keys, [0] * write.rows)
+                fields = [array for field in zip(*rows, strict=True) for array in field]
+                if keys.count(keys[0]) == write.rows:
+                    return tuple(keys[0]), fields
+        except (ValidationError, TypeError, OverflowError):
+            pass
+        return None, []
+
+    def _to_arrays(self, nest: Any, key: list[Any], row_axes: int) -> list[Array]:
+        """Return the fields of `nest` as NumPy's, and add their types and shapes to `key`."""
+        arrays = []
+        for value in self._unpack(nest):
+            kind = type(value)
+            key.append(kind)
+            if kind in _AS_NUMPY:
+                value = _AS_NUMPY[kind](value)
+            elif kind not in _NUMPY_SCALARS:
+                value = np.asarray(value if kind is np.ndarray else _to_array(value), order="C")
+                key += value.dtype, value.shape[row_axes:]
+            arrays.append(value)
+        return arrays
+
+    def _new_form(self, root: Node, write: Write, fields: list[Array]) -> Form | None:
+        """Return None if some value needs a check or a conversion that a form does not show."""
+        if write.method == "append_batch":
+            columns = [(field.dtype, field.shape[1:]) for field in fields]
+        else:
+            columns = [(field.dtype, field.shape) for field in fields[:: write.rows]]
+        dtypes = {path: each[0] for path, each in zip(root.field_paths(), columns, strict=True)}
+        nones = {node.path for node in root.walk() if node.kind is NoneType}
+        if self._info.episodes:
+            nones.discard("extras")  # Any other None is a field of objects.
+            if dtypes["terminated"].kind != "b" or dtypes["truncated"].kind != "b":
+                return None
+        if nones or not REAL_DTYPES.issuperset(dtypes.values()):
+            return None
+        return Form(root, columns, write)
+
+
+def _to_array(value: Any) -> Array:
+    """Convert a tensor or a list of one kind of Python number. Raise `TypeError` for all else."""
+    is_plain_list = type(value) is list and set(map(type, value)) in ({bool}, {int}, {float})
+    if is_plain_list or is_tensor(value):
+        return as_array("transition", value)
+    raise TypeError("not numbers")
+
+
+def disconnect(address: str) -> None:
+    """Free the descriptors that writers in this process hold for an inbox that has closed."""
     for writer in list(_alive):
-        _inherited.append(writer._transport_)
-        Writer.__init__(writer, writer._terms_, copy.copy(writer._transport_))
+        if writer._address_ == address:
+            writer._sender_ = None
+
+
+def _start_afresh_in_child() -> None:
+    for writer in list(_alive):
+        _inherited.append(writer._sender_)
+        Writer.__init__(
+            writer, writer._info_, writer._transport_, writer._address_, writer._timeout_
+        )
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_part_from_the_parent)
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,7 +1,5 @@
 """`ShardedReplay`: starts the shards, and draws from them as from one buffer."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import threading
@@ -15,9 +13,15 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.integrations.ray.cluster import Cluster, Unanswered, connected, fetch, when_collected
-from rlparts.integrations.ray.sender import Sender
-from rlparts.integrations.ray.shard import Description, Host, Plan, Status, ray
+from rlparts.integrations.ray.cluster import (
+    Cluster,
+    ShardSender,
+    Unanswered,
+    connected,
+    fetch,
+    when_collected,
+)
+from rlparts.integrations.ray.shard import Host, Plan, ShardInfo, Status, ray
 from rlparts.randomness import to_generator
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.contents import Batch
@@ -40,7 +44,7 @@ from rlparts.validation import (
     invalid,
 )
 from rlparts.writers import Writer
-from rlparts.writers.ratio import Paced, ratio_for
+from rlparts.writers.pacing import Counts, Paced
 
 
 class RowsLostWarning(RuntimeWarning):
@@ -56,32 +60,23 @@ def _check_directory(name: str, path: Any) -> Path:
     return Path(path).expanduser().resolve()
 
 
-@attrs.define(eq=False)
-class _Local:
+class _CopyState:
     """What each copy of a `ShardedReplay` has to itself."""
 
-    pickled_as: str = ""  # Names the pickle that a copy came from, until its first draw.
-    lock: threading.RLock = attrs.Factory(threading.RLock)
-    joiner: Joiner = attrs.Factory(lambda: Joiner("shards"))
-    issued: list[int] = attrs.Factory(list)  # Each shard's next serial, at the last survey.
-    updates: list[tuple[Array, Array]] = attrs.Factory(list)
-    wanted: tuple[int, int | None] | None = None  # The batch size and window of those below.
-    requested: list[list[Any]] | None = None  # For each batch, the replies with its parts.
-    ready: deque[list[Batch[Any]]] = attrs.Factory(deque)
+    def __init__(self, pickled_as: str = "") -> None:
+        self.pickled_as = pickled_as  # Names the pickle that it came from, until its first draw.
+        self.lock = threading.RLock()
+        self.joiner = Joiner("shards")
+        self.issued: list[int] = []  # Each shard's next serial, at the last survey.
+        self.updates: list[tuple[Array, Array]] = []  # The ids and errors that are yet to be sent.
+        self.wanted: tuple[int, int | None] | None = None  # The batch size and window of these:
+        self.requested: list[list[Any]] = []  # For each batch, the replies with its parts.
+        self.ready: deque[list[Batch[Any]]] = deque()
 
 
-def _take_updates(waiting: list[tuple[Array, Array]], shards: int) -> dict[int, Any]:
-    """Empty `waiting`, and return its serials and errors by shard."""
-    if not waiting:
-        return {}
-    ids, errors = map(np.concatenate, zip(*waiting, strict=True))
-    waiting.clear()
-    return {shard: (own, errors[rows]) for shard, rows, own in route(ids, shards)}
-
-
-def _send_updates(waiting: list[tuple[Array, Array]], cluster: Cluster, timeout: float) -> None:
-    if updates := _take_updates(waiting, len(cluster.actors)):
-        fetch([cluster.call(shard, "status", own) for shard, own in updates.items()], timeout)
+def _send_updates(updates: list[tuple[Array, Array]], cluster: Cluster, timeout: float) -> None:
+    if updates:
+        cluster.survey(timeout, updates)
 
 
 @attrs.define(slots=False, eq=False, repr=False)
@@ -92,16 +87,17 @@ class ShardedReplay(Paced):
     `close` at the end of the block.
 
     Args:
-        make_buffer: Runs in each shard, and gives its `ReplayBuffer` or `EpisodeBuffer`.
+        make_buffer: Runs in each shard, and returns its `ReplayBuffer` or `EpisodeBuffer`.
         shards: How many there are.
         checkpoint_dir: Where shards save and restart from. Every node must see it.
         allow_pickle: Passed to each buffer's `save` and `restore`.
         classes: Your own container classes in transitions, which a shard needs to restore them.
         prefetch: How many batches are fetched in one round. 0 draws at each call.
         max_pending: How many writes one writer may have under way before it waits.
-        min_rows: Draws wait until the shards hold so many rows.
-        samples_per_insert: If given, each row stored beyond `min_rows` earns so many sampled rows.
-        slack: Under `samples_per_insert`, writers wait while they are so many rows ahead.
+        min_rows: Draws wait until the shards hold this many rows.
+        samples_per_insert: If given, each row stored beyond `min_rows` earns this many sampled
+            rows.
+        slack: Under `samples_per_insert`, writers wait while they are this many rows ahead.
         timeout: The longest wait without progress, in seconds.
         seed: Governs all draws. The buffers' own generators are not used.
         actor_options: For Ray's `options`, such as `resources` or `memory`.
@@ -126,23 +122,18 @@ class ShardedReplay(Paced):
     classes: Sequence[type] = _option((), check_instance, "classes", Sequence, fixed=True)
     prefetch: int = _option(8, check_count, "prefetch", 0)
     max_pending: int = _option(8, check_count, "max_pending")
-    actor_options: Mapping[str, Any] | None = attrs.field(
-        default=None,
-        kw_only=True,
-        **checked(check_instance, "actor_options", Mapping, optional=True, fixed=True),
+    actor_options: Mapping[str, Any] | None = _option(
+        None, check_instance, "actor_options", Mapping, optional=True, fixed=True
     )
     rng: np.random.Generator = attrs.field(
         default=None, alias="seed", kw_only=True, converter=to_generator
     )
     sampler: Sampler = attrs.field(init=False, on_setattr=attrs.setters.frozen)
-    _cluster_: Cluster = attrs.field(init=False)
-    _buffers_: Description = attrs.field(init=False)
-    _local_: _Local = attrs.field(init=False, factory=_Local)
-    _unassigned_: bytes = attrs.field(init=False, default=b"")  # The sampler's first state.
-    _lost_: int = attrs.field(init=False, default=0)
-    _writers_: int = attrs.field(init=False, default=0)
 
     def _assemble_(self) -> None:
+        self._local_ = _CopyState()
+        self._lost_ = 0  # The lost rows that have been warned of.
+        self._writers_ = 0
         options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(self.actor_options or {})}
         options |= {"max_task_retries": -1, "max_concurrency": 1}
         options["max_restarts"] = -1 if self.checkpoint_dir else 0  # No journal: ids would repeat.
@@ -152,12 +143,13 @@ class ShardedReplay(Paced):
         plan = Plan(self.make_buffer, self.shards, *files, run=uuid.uuid4().hex)
         self._cluster_ = Cluster(tuple(host.remote(plan, index) for index in range(self.shards)))
         try:
-            buffers = self._ask_each_("describe")
-            self._buffers_ = buffers[0]._replace(capacity=max(each.capacity for each in buffers))
-            object.__setattr__(self, "sampler", self._buffers_.sampler)
-            self._unassigned_ = self._sampler_state_()
-            ratio = ratio_for(self, len(self), sum(each.capacity for each in buffers))
-            self._cluster_ = Cluster(self._cluster_.actors, self._buffers_.in_parts, ratio)
+            infos: list[ShardInfo] = self._ask_each_("describe")
+            sampler, self._buffer_info_, _, in_parts = infos[0]
+            self._capacities_ = [info.capacity for info in infos]
+            object.__setattr__(self, "sampler", sampler)
+            self._first_sampler_state_ = pickle.dumps(sampler.checkpoint_state())
+            ratio = self._new_ratio_(len(self), sum(self._capacities_))
+            self._cluster_ = Cluster(self._cluster_.actors, in_parts, ratio)
             self._send_updates_when_collected_()
         except BaseException:
             self.close()
@@ -172,12 +164,13 @@ class ShardedReplay(Paced):
         return sum(status.rows for status in self._survey_())
 
     def writer(self, number: int | None = None) -> Writer:
-        """Give a new writer to shard `number % shards`, or by default to each shard in turn."""
+        """Return a new writer to shard `number % shards`, or by default to each shard in turn."""
         if number is None:
-            number, self._writers_ = self._writers_, self._writers_ + 1
+            number = self._writers_
+            self._writers_ += 1
         shard = check_count("number", number, 0) % self.shards
-        sender = Sender(self._cluster_, shard, self.max_pending, self.timeout)
-        return Writer(self._buffers_.terms, sender)
+        address = self._cluster_, shard, self.max_pending
+        return Writer(self._buffer_info_, ShardSender, address, self.timeout)
 
     def sample_batch(self, batch_size: int) -> Batch[Any]:
         """Draw as one buffer with all the rows would, once there are enough of them.
@@ -186,18 +179,22 @@ class ShardedReplay(Paced):
             ValidationError: A shard has refused a write that no writer has raised yet.
             TimeoutError: There was no progress for `timeout` seconds. The call can be made again.
         """
-        batch_size, local = check_count("batch_size", batch_size), self._local_
+        batch_size = check_count("batch_size", batch_size)
+        wanted = batch_size, getattr(self.sampler, "window", None)
+        local = self._local_
         with local.lock:
-            if local.wanted != (wanted := (batch_size, getattr(self.sampler, "window", None))):
-                local.wanted, local.requested, local.ready = wanted, None, deque()
+            if local.wanted != wanted:
+                local.requested = []
+                local.ready.clear()
+                local.wanted = wanted
             if local.pickled_as:  # One pickle, as from `ray.put`, can have become many copies.
-                earlier = fetch(
-                    self._cluster_.call(0, "count_copy", local.pickled_as), self.timeout
-                )
-                self.rng, local.pickled_as = self.rng.spawn(earlier + 1)[-1], ""
+                copies = self._cluster_.call(0, "count_copy", local.pickled_as)
+                self.rng = self.rng.spawn(fetch(copies, self.timeout))[-1]
+                local.pickled_as = ""
             while not local.ready:
                 self._collect_(local.requested or self._request_(batch_size, wait=True))
-                local.requested = self._request_(batch_size, wait=False) if self.prefetch else None
+                if self.prefetch:
+                    local.requested = self._request_(batch_size, wait=False)
             batch = local.joiner.join(local.ready.popleft(), self.rng)
         if self._cluster_.in_parts and isinstance(self.sampler, Prioritized):
             return batch._replace(weights=importance_weights(batch.weights, self.sampler.beta))
@@ -209,7 +206,7 @@ class ShardedReplay(Paced):
         Those that are left go when this object is collected, as at the end of a Ray task.
 
         Args:
-            ids: `[B]` or `[B, T]` ids that `sample_batch` gave. Rows that are gone are skipped.
+            ids: `[B]` or `[B, T]` ids that `sample_batch` returned. Rows that are gone are skipped.
             errors: One for each id.
         """
         local = self._local_
@@ -224,7 +221,7 @@ class ShardedReplay(Paced):
         """Overwrite the fields that `values` names, in rows still stored.
 
         Args:
-            ids: `[B]` or `[B, T]` ids that `sample_batch` gave.
+            ids: `[B]` or `[B, T]` ids that `sample_batch` returned.
             values: By path, `[B, ...]` or `[B, T, ...]` values.
 
         Returns:
@@ -250,15 +247,17 @@ class ShardedReplay(Paced):
 
     def close(self) -> None:
         """Stop the shards, for every copy and writer. Nothing is saved."""
-        if ray.is_initialized():
-            if replies := [reply for batch in self._local_.requested or () for reply in batch]:
+        if ray.is_initialized() and not self._cluster_.closed:
+            replies = [reply for batch in self._local_.requested for reply in batch]
+            if replies:
                 ray.wait(replies, num_returns=len(replies), timeout=1)  # Else Ray logs a failure.
             for actor in self._cluster_.actors:
                 connected().kill(actor)
         self._local_.updates.clear()
-        self._cluster_, self._local_ = Cluster(()), _Local()
+        self._local_ = _CopyState()
+        self._cluster_ = self._cluster_._replace(closed=True)
 
-    def __enter__(self) -> ShardedReplay:
+    def __enter__(self) -> "ShardedReplay":
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -268,7 +267,7 @@ class ShardedReplay(Paced):
         return super().__getstate__() | {"rng": self.rng.spawn(1)[0], "_local_": uuid.uuid4().hex}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_local_": _Local(state["_local_"])})
+        super().__setstate__(state | {"_local_": _CopyState(state["_local_"])})
         self._send_updates_when_collected_()
 
     def _send_updates_when_collected_(self) -> None:
@@ -276,50 +275,55 @@ class ShardedReplay(Paced):
 
     def _request_(self, batch_size: int, wait: bool) -> list[list[Any]]:
         """Ask for the next batches. Without `wait`, that is none if rows or ratio fall short."""
-        cluster, in_parts = self._cluster_, self._cluster_.in_parts
-        capacity, sources = self._buffers_.capacity, self.shards if in_parts else 1
-        needed = rows_needed(self.sampler, batch_size, capacity, sources)
-        state = self._sampler_state_(always=in_parts)  # The shares rest on this `window`.
+        cluster = self._cluster_
+        sources = self.shards if cluster.in_parts else 1
+        needed = rows_needed(self.sampler, batch_size, max(self._capacities_), sources)
+        state = self._sampler_state_(always=cluster.in_parts)  # The shares rest on this `window`.
 
         def survey() -> list[Status]:
             return self._survey_(state, needed)
 
-        def allowed(counts: Any) -> float:
+        def allowed(counts: Counts) -> float:
             return min(cluster.ratio.batches_allowed(counts, batch_size), max(1, self.prefetch))
 
         wanted = f"rows for a batch of {batch_size}"
         statuses = cluster.wait(survey, allowed, wanted, self.timeout) if wait else survey()
-        if (batches := int(allowed(cluster.counts(statuses)))) < 1:
+        batches = int(allowed(cluster.counts(statuses)))
+        if batches < 1:
             return []
-        sizes, replies = self._share_out_(statuses, batches, batch_size, needed), {}
+        sizes = self._share_out_(statuses, batches, batch_size, needed)
+        requested: list[list[Any]] = [[] for _ in sizes]
         for shard in np.flatnonzero(sizes.any(0)).tolist():
-            own, seed = [*filter(None, sizes[:, shard].tolist())], int(self.rng.integers(2**63))
+            served = np.flatnonzero(sizes[:, shard])  # The batches that have a part from it.
+            seed = int(self.rng.integers(2**63))
             # One result a batch: Ray sends small ones inline, which is far cheaper than its store.
-            arguments = own, seed, statuses[shard], state
-            draw = cluster.call(shard, "draw", *arguments, results=len(own))
-            replies[shard] = iter(draw if len(own) > 1 else [draw])
-        return [[next(replies[shard]) for shard in row.nonzero()[0].tolist()] for row in sizes]
+            arguments = sizes[served, shard].tolist(), seed, statuses[shard], state
+            replies = cluster.call(shard, "draw", *arguments, results=len(served))
+            for batch, reply in zip(served, replies if len(served) > 1 else [replies], strict=True):
+                requested[batch].append(reply)
+        return requested
 
     def _share_out_(self, statuses: list[Status], batches: int, size: int, needed: int) -> Array:
-        """Give how many rows of each batch come from each shard, as `[batch, shard]`."""
+        """Return how many rows of each batch come from each shard, as `[batch, shard]`."""
         rows, masses = np.array([[status.drawable, status.mass] for status in statuses]).T
         shares = masses if masses.any() else rows
         if not self._cluster_.in_parts:
-            shares = shares * (rows >= needed)
+            shares = np.where(rows >= needed, shares, 0)
             return np.asarray(self.rng.multinomial(1, shares / shares.sum(), batches) * size)
         if not isinstance(self.sampler, Uniform):
             # Stratified: each shard gets its share, rounded up or down at random.
             ends = shares.cumsum()
             cuts: Array = ends / ends[-1] * size + self.rng.random((batches, 1))
             return np.diff(cuts.astype(int).clip(max=size), prepend=0)
-        ends, draw = rows.cumsum(), Uniform(self.sampler.replace).draw
+        ends = rows.cumsum()
+        draw = Uniform(self.sampler.replace).draw
         drawn = [draw(int(ends[-1]), size, self.rng, None)[0] for _ in range(batches)]
         owners = ends.searchsorted(drawn, "right")
         return np.array([np.bincount(batch, minlength=self.shards) for batch in owners])
 
     def _collect_(self, requested: list[list[Any]]) -> None:
         local = self._local_
-        local.requested = None
+        local.requested = []
         try:
             parts = fetch([reply for batch in requested for reply in batch], self.timeout)
         except Unanswered:
@@ -332,9 +336,9 @@ class ShardedReplay(Paced):
     def _sampler_state_(self, always: bool = False) -> bytes:
         """Empty until an assignment, since a user's sampler may keep state in each shard."""
         state = pickle.dumps(self.sampler.checkpoint_state())
-        if state == self._unassigned_:
+        if state == self._first_sampler_state_:
             return state if always else b""
-        self._unassigned_ = b""
+        self._first_sampler_state_ = b""
         return state
 
     def _check_ids_(self, ids: Any) -> Array:
@@ -349,21 +353,23 @@ class ShardedReplay(Paced):
 
     def _survey_(self, sampler_state: bytes = b"", needed: int = 0) -> list[Status]:
         """Send the priorities that are waiting, and ask every shard how it stands."""
-        local, call = self._local_, self._cluster_.call
+        local, cluster = self._local_, self._cluster_
         with local.lock:
-            updates = _take_updates(local.updates, self.shards)
-            shards = range(self.shards)
-            replies = [call(i, "status", updates.get(i), 0, sampler_state, needed) for i in shards]
-            statuses: list[Status] = fetch(replies, self.timeout)
+            statuses = cluster.survey(self.timeout, local.updates, sampler_state, needed)
             highest = max(status.highest for status in statuses)
-            if behind := [i for i in shards if statuses[i].highest < highest]:
-                fetch([call(shard, "status", None, highest) for shard in behind], self.timeout)
-            local.issued, lost = [s.issued for s in statuses], sum(s.lost for s in statuses)
+            behind = [shard for shard, status in enumerate(statuses) if status.highest < highest]
+            if behind:
+                replies = [cluster.call(shard, "status", None, highest) for shard in behind]
+                fetch(replies, self.timeout)
+            local.issued = [status.issued for status in statuses]
+            lost = sum(status.lost for status in statuses)
             if lost > self._lost_:
-                news, self._lost_ = lost - self._lost_, lost
+                news = lost - self._lost_
+                self._lost_ = lost
                 message = f"{news} rows written after the last checkpoint were lost, {lost} in all."
                 warnings.warn(message, RowsLostWarning, stacklevel=3)
-            if refusals := [status.refusal for status in statuses if status.refusal]:
+            refusals = [status.refusal for status in statuses if status.refusal]
+            if refusals:
                 self._ask_each_("forget_refusals", None)
                 raise ValidationError(f"{refusals[0]} (In a write that a shard refused.)")
             return statuses

@@ -1,31 +1,32 @@
-"""One ordinary buffer, as it runs inside a Ray actor."""
+"""One ordinary buffer as it runs inside a Ray actor, and what it remembers through a crash."""
 
-from __future__ import annotations
-
+import json
+import os
 import pickle
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from rlparts.episodes.step import Step
-from rlparts.integrations.ray.journal import Journal, Receipt
 from rlparts.nest import Node, attribute_names, batch_kind
 from rlparts.replay.buffer import ReplayBuffer
 from rlparts.replay.contents import Batch
 from rlparts.replay.joining import draws_in_parts, joint_ids, pick_rows, rehearse_update
 from rlparts.replay.samplers import Sampler
 from rlparts.replay.storage.ring import PADDING
+from rlparts.saving.atomic_file import replacing
 from rlparts.validation import Array, check_instance, import_extra, invalid
-from rlparts.writers.receiver import Receiver
-from rlparts.writers.terms import Terms
+from rlparts.writers.write import WriteReceiver
+from rlparts.writers.writer import BufferInfo
 
 ray: Any = import_extra("ray", "ray")
 
-MAX_KILLS = 3  # A call is given up once the shard has died so often in the middle of it.
+_MAX_KILLS = 3  # A call is given up once the shard has died this often in the middle of it.
+_RESERVE = 2**16  # Serials set aside on disk at a time, so that few writes wait for the disk.
 
 
 class Plan(NamedTuple):
@@ -39,11 +40,11 @@ class Plan(NamedTuple):
     run: str
 
 
-class Description(NamedTuple):
+class ShardInfo(NamedTuple):
     """What the learner must know of a shard's buffer."""
 
     sampler: Sampler
-    terms: Terms
+    buffer: BufferInfo
     capacity: int
     in_parts: bool  # Whether a batch can be put together from several shards.
 
@@ -53,7 +54,7 @@ class Status(NamedTuple):
 
     rows: int
     drawable: int  # The rows that its sampler can choose from.
-    wanted: int  # The drawable rows that a learner last needed, of all shards.
+    needed: int  # The drawable rows that a learner last needed, of all shards.
     mass: float  # The sum of `priority ** alpha` over the drawable rows.
     highest: float  # The priority of a new row.
     starts: int
@@ -65,27 +66,127 @@ class Status(NamedTuple):
     refusal: str  # Why it refused a write, if no caller has been told yet.
 
 
-class Ticket(NamedTuple):
-    """Names a write. `oldest` is the number of the first that its writer still waits on."""
+class Receipt(NamedTuple):
+    """A write that was dealt with, and the buffer's next id after it."""
 
-    writer: str
     number: int
-    oldest: int
+    next_id: int
+
+
+class Journal:
+    """A restored buffer issues its lost ids again, so rows go by serials, which never repeat.
+
+    Each start of the shard opens a range of serials, beyond all that were reserved before. The
+    file is one line of counters, overwritten in place, and then the rest as JSON.
+
+    Attributes:
+        writes: Each writer's latest writes, with the writer that wrote last at the end.
+        kills: By its token, how often a call was under way when the shard died.
+    """
+
+    def __init__(self, path: Path | None, run: str, next_id: int, restarted: bool) -> None:
+        self.path = path
+        self.run = run
+        self.next_id = next_id
+        self.inserted = self.sampled = self.lost = 0
+        self.writes: dict[str, list[Receipt]] = {}
+        self.kills: Counter[str] = Counter()
+        self.starts = np.zeros((1, 2), np.int64)  # `[first serial, first id]` of each range.
+        self._call = 0  # The token of the call that is under way.
+        self._file: IO[bytes] | None = None
+        saved_run = self._read(path) if path and path.exists() else None
+        if restarted and saved_run != run:
+            raise RuntimeError(
+                f"A shard restarted, but {path} is gone or belongs to a newer ShardedReplay."
+                " Every node must see the same checkpoint_dir."
+            )
+        self.commit()
+
+    def _read(self, path: Path) -> Any:
+        """Take up the file's serials and, within one run, its counts. Return the file's run."""
+        counters, state = map(json.loads, path.read_text().splitlines())
+        self.lost = max(0, counters[0] - self.next_id)
+        self.starts = np.array(
+            [[serial, min(id_, self.next_id)] for serial, id_ in state["starts"]]
+        )
+        self.starts = np.vstack([self.starts, [max(state["reserved"], self.issued), self.next_id]])
+        if state["run"] == self.run:
+            self.lost += state["lost"]
+            self.inserted, self.sampled, last_call = counters[1:]
+            self.kills.update(state["kills"])
+            self.kills[str(last_call)] += 1
+            for writer, writes in state["writes"].items():
+                saved = [Receipt(*write) for write in writes if write[1] <= self.next_id]
+                if saved:
+                    self.writes[writer] = saved
+        return state["run"]
+
+    @property
+    def issued(self) -> int:
+        """The next serial."""
+        return int(self.starts.item(-1, 0) + self.next_id - self.starts.item(-1, 1))
+
+    def serials(self, ids: Array) -> Array:
+        """Return the serials of these ids of the buffer."""
+        first_serials, first_ids = self.starts.T
+        ranges = first_ids[1:].searchsorted(ids, "right")
+        return np.asarray(ids + (first_serials - first_ids)[ranges])
+
+    def ids(self, serials: Array) -> tuple[Array, Array]:
+        """Return the buffer's ids, and a mask of those that no crash took."""
+        first_serials, first_ids = self.starts.T
+        ranges = first_serials[1:].searchsorted(serials, "right")
+        ids = serials - (first_serials - first_ids)[ranges]
+        return ids, ids < np.append(first_ids[1:], self.next_id)[ranges]
+
+    def note(self, next_id: int, call: int = 0) -> None:
+        """Record the counts, and which call is under way. No serial may leave before this."""
+        self.inserted += next_id - self.next_id
+        self.next_id = next_id
+        self._call = call
+        if self._file and self.issued > self._reserved:
+            self.commit()
+        elif self._file:
+            self._file.seek(0)
+            self._file.write(self._counters())
+
+    def commit(self) -> None:
+        """Put everything on disk, where it outlasts the machine too."""
+        if self.path is None:
+            return
+        if self._file and not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
+            raise RuntimeError(f"A newer ShardedReplay has taken over {self.path.parent}.")
+        reserved = self.issued + _RESERVE
+        state = {"run": self.run, "lost": self.lost, "writes": self.writes, "kills": self.kills}
+        state |= {"starts": self.starts.tolist(), "reserved": reserved}
+        if self._file:
+            self._file.close()  # Windows replaces no open file.
+        try:
+            with replacing(str(self.path)) as file:
+                file.write(self._counters() + json.dumps(state).encode())
+            self._reserved = reserved
+        finally:
+            if self.path.exists():  # After an error, the old file still serves.
+                self._file = self.path.open("r+b", buffering=0)
+
+    def _counters(self) -> bytes:
+        return b"[%20d,%20d,%20d,%20d]\n" % (self.next_id, self.inserted, self.sampled, self._call)
 
 
 class Host:
     """Builds its shard on the first call, so that an error in doing so reaches the caller."""
 
     def __init__(self, plan: Plan, index: int) -> None:
-        self._plan, self._index = plan, index
+        self._plan = plan
+        self._index = index
         self._shard: Shard | None = None
 
     def call(self, token: int, method: str, *arguments: Any) -> Any:
         """Run a method of the shard. `token` is the same each time that this call is sent."""
         shard = self._shard = self._shard or Shard(self._plan, self._index)
-        if shard.journal.kills[str(token)] >= MAX_KILLS:
+        if shard.journal.kills[str(token)] >= _MAX_KILLS:
             raise RuntimeError(
-                f"Shard {self._index} died {MAX_KILLS} times during this {method}, which is now"
+                f"Shard {self._index} died {_MAX_KILLS} times during this {method}, which is now"
                 " given up. It may have run out of memory, or your buffer's code may crash."
             )
         shard.journal.note(shard.next_id, token)
@@ -100,7 +201,9 @@ class Shard:
 
     def __init__(self, plan: Plan, index: int) -> None:
         self._buffer = check_instance("make_buffer's result", plan.make_buffer(), ReplayBuffer)
-        self._plan, self._index, directory = plan, index, plan.checkpoint_dir
+        self._plan = plan
+        self._index = index
+        directory = plan.checkpoint_dir
         self._path = directory and directory / f"shard-{index}-of-{plan.shards}.npz"
         if self._path:
             self._restore(self._path)
@@ -109,18 +212,20 @@ class Shard:
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
         journal_path = self._path and self._path.with_suffix(".journal")
         self.journal = Journal(journal_path, plan.run, self.next_id, restarted)
-        self._receiver = Receiver(self._buffer, first_stream=1)  # Whole episodes take 0.
+        self._receiver = WriteReceiver(self._buffer, first_stream=1)  # Whole episodes take 0.
         view = getattr(self._buffer, "view", None)  # With no length, T differs between parts.
         self._in_parts = draws_in_parts(self._buffer) and (view is None or view.length is not None)
         self._refusals: dict[str, str] = {}  # By writer.
         self._writers: set[str] = set()
         self._copies: Counter[str] = Counter()
-        self._sampler_state, self._wanted = b"", 0
+        self._sampler_state = b""
+        self._needed = 0
 
     def _restore(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         for other in path.parent.glob("shard-*-of-*.npz"):
-            if (saved := other.stem.rpartition("-")[2]) != str(self._plan.shards):
+            saved = other.stem.rpartition("-")[2]
+            if saved != str(self._plan.shards):
                 raise invalid("shards", f"{saved}, as in {path.parent}", str(self._plan.shards))
             if not path.exists() and not path.with_suffix(".journal").exists():
                 raise invalid("checkpoint_dir", "the files of every shard", f"no {path}")
@@ -132,46 +237,52 @@ class Shard:
         """The id that the buffer will give its next row."""
         return self._buffer.stored_ids().stop
 
-    def describe(self) -> Description:
+    def describe(self) -> ShardInfo:
         """Tell the learner what kind of buffer this is."""
         buffer = self._buffer
-        return Description(buffer.sampler, Terms.of(buffer), buffer.capacity, self._in_parts)
+        return ShardInfo(buffer.sampler, BufferInfo(buffer), buffer.capacity, self._in_parts)
 
     def status(
         self,
         updates: tuple[Array, Array] | None = None,
         highest: float = 0,
         sampler_state: bytes = b"",
-        wanted: int = 0,
+        needed: int = 0,
     ) -> Status:
         """Take what a learner sends, if anything, and report. `updates` are serials and errors."""
-        buffer, journal, mass = self._buffer, self.journal, 0.0
+        buffer, journal = self._buffer, self.journal
         self._set_sampler(sampler_state)
-        self._wanted = wanted or self._wanted
+        self._needed = needed or self._needed
         if updates:
             ids, kept = journal.ids(updates[0])
             buffer.update_priorities(ids[kept], updates[1][kept])
+        mass = 0.0
         if buffer.priorities:
             mass = buffer.priorities.total()  # First, as it settles the priorities of new rows.
             highest = buffer.priorities.highest = max(buffer.priorities.highest, highest)
-        sizes = len(buffer), self._count_drawable(), self._wanted
+        drawable = buffer.count_drawable()
+        window = getattr(buffer.sampler, "window", None) or drawable
+        sizes = len(buffer), min(drawable, window), self._needed
         counts = len(journal.starts), journal.issued, journal.inserted, journal.sampled
         refusal = next(iter(self._refusals.values()), "")
         return Status(*sizes, mass, highest, *counts, journal.lost, len(self._writers), refusal)
 
-    def write(self, ticket: Ticket, payload: tuple[bytes, list[Any]]) -> bool:
-        """Store a pickled `Write` once. Gives False if it came before its turn, and must return."""
-        writer, writes = ticket.writer, self.journal.writes
-        receipts = writes.get(writer, [])
-        turn = max(ticket.oldest, receipts[-1].number + 1 if receipts else 0)
-        if ticket.number != turn:  # After a crash, Ray sends calls again in any order.
-            return ticket.number < turn
+    def write(self, writer: str, number: int, oldest: int, payload: tuple[bytes, Any]) -> bool:
+        """Store a pickled `Write` once. Return False if it came early, and must be sent again.
+
+        Args:
+            number: Counts this writer's writes.
+            oldest: The number of the first write that it still waits for.
+        """
+        writes = self.journal.writes
+        receipts = [receipt for receipt in writes.get(writer, []) if receipt.number >= oldest]
+        turn = receipts[-1].number + 1 if receipts else oldest
+        if number != turn:  # After a crash, Ray sends calls again in any order.
+            return number < turn
         self._writers.add(writer)
         try:
             write = pickle.loads(payload[0], buffers=payload[1])
-            self._check_classes(
-                write.data[0] if write.method == "extend" and write.rows else write.data
-            )
+            self._check_classes(write.example())
             self._receiver.store(writer, write)
         except Exception as error:
             self._receiver.note_refusal(writer)
@@ -179,13 +290,14 @@ class Shard:
             raise
         finally:
             writes.pop(writer, None)
-            recent = [receipt for receipt in receipts if receipt.number >= ticket.oldest]
-            writes[writer] = [*recent, Receipt(ticket.number, self.next_id)]
+            writes[writer] = [*receipts, Receipt(number, self.next_id)]
         # A writer that has no row left has no episode to continue, and may well be gone.
-        while writes[idle := next(iter(writes))][-1].next_id < self._buffer.stored_ids().start:
+        while True:
+            idle = next(iter(writes))
+            if writes[idle][-1].next_id >= self._buffer.stored_ids().start:
+                return True
             del writes[idle]
             self.release(idle)
-        return True
 
     def release(self, writer: str) -> None:
         """Note that a writer has left, and give its streams to the next."""
@@ -197,16 +309,17 @@ class Shard:
         self._refusals = {w: text for w, text in self._refusals.items() if writer not in (w, None)}
 
     def count_copy(self, name: str) -> int:
-        """Give 0 to the first copy of the pickle `name`, 1 to the next, and so on."""
+        """Count one more copy of the pickle `name`, and return how many there are."""
         self._copies[name] += 1
-        return self._copies[name] - 1
+        return self._copies[name]
 
     def draw(self, sizes: list[int], seed: int, seen: Status, sampler_state: bytes) -> Any:
-        """Give a batch of each size, or Nones if `seen`, which the sizes came from, is void.
+        """Return a batch of each size, or Nones if `seen`, which the sizes came from, is void.
 
         Parts of a prioritized batch carry, for weights, masses in proportion to their probability.
         """
-        now, rng = self.status(None, 0, sampler_state), np.random.default_rng(seed)
+        now = self.status(sampler_state=sampler_state)
+        rng = np.random.default_rng(seed)
         batches: list[Any] = [None] * len(sizes)
         if seen.starts == now.starts and now.drawable >= min(seen.drawable, max(sizes)):
             # The learner chose this shard by the mass it saw, whatever has been written since.
@@ -217,7 +330,8 @@ class Shard:
     def _draw_one(self, size: int, rng: np.random.Generator, scale: float) -> Batch[Any]:
         buffer: Any = self._buffer
         data, ids, weights = buffer.sample_batch(size, seed=rng)
-        if self._in_parts and (prioritization := buffer.sampler.prioritization):
+        prioritization = buffer.sampler.prioritization
+        if self._in_parts and prioritization:
             drawn = ids if ids.ndim == 1 else ids[:, buffer.view.before]
             weights = buffer.get_priorities(drawn) ** prioritization.alpha * scale
         ids = joint_ids(self.journal.serials(ids), self._index, self._plan.shards)
@@ -245,10 +359,6 @@ class Shard:
         self._set_sampler(sampler_state)
         self.journal.commit()  # First, so that it lists every write that the checkpoint holds.
         self._buffer.save(self._path, allow_pickle=self._plan.allow_pickle)
-
-    def _count_drawable(self) -> int:
-        count = self._buffer.count_drawable()
-        return min(count, getattr(self._buffer.sampler, "window", None) or count)
 
     def _check_classes(self, nest: Any) -> None:
         """A checkpoint only names classes. Tell now, not after a crash, that one is unknown."""
