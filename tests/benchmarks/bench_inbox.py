@@ -122,7 +122,7 @@ def start_writers(stack, contender):
 
 
 def one_round(contender, pipes, sampling):
-    """Give the microseconds for one write and for one draw, and the number of writes."""
+    """Return the microseconds for one write and for one draw, and the number of writes."""
     start, draws = time.perf_counter(), 0
     for pipe in pipes:
         pipe.send(True)

@@ -127,7 +127,7 @@ def runs_out_of_descriptors(context):
             process = context.Process(target=come_in_numbers, args=(inbox.writer(), far))
             process.start()
             before = len(inbox)
-            with only_so_many_descriptors(room):
+            with only_this_many_descriptors(room):
                 near.send("go")
                 returned, causes = near.recv()
             process.join()
@@ -135,7 +135,7 @@ def runs_out_of_descriptors(context):
 
 
 @contextlib.contextmanager
-def only_so_many_descriptors(room):
+def only_this_many_descriptors(room):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
     taken = []
@@ -152,13 +152,13 @@ def only_so_many_descriptors(room):
 
 def write_without_descriptors(writer):
     for room in range(4):
-        with only_so_many_descriptors(room):
+        with only_this_many_descriptors(room):
             try:
                 writer.append(np.zeros(2))
             except OSError as error:
                 say(error.strerror)
     writer.append(np.ones(2))
-    with only_so_many_descriptors(0):
+    with only_this_many_descriptors(0):
         writer.append(np.ones(2))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.parametrize("method", ["fork", "forkserver"])
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("method", ["fork", "forkserver"])]
 
 
 def run(learner, method):

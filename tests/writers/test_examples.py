@@ -15,6 +15,7 @@ apex_cartpole.main(["--rounds=40", "--plot", sys.argv[1]])
 """
 
 
+@pytest.mark.slow
 def test_apex_learns_cartpole_without_ray(tmp_path):
     for library in "gymnasium", "matplotlib", "tqdm":
         pytest.importorskip(library)
@@ -27,6 +28,7 @@ def test_apex_learns_cartpole_without_ray(tmp_path):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_manual_s_first_example_runs_as_a_script(tmp_path):
     page = (Path(__file__).parents[2] / "docs/inbox.md").read_text("utf-8")
     (script := tmp_path / "script.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
