@@ -34,13 +34,13 @@ OBS_SCALE = np.array([1, 1, 10, 1], np.float32)  # The pole's angle is small bes
 
 
 def split(vector):
-    """Give views of a vector of parameters, as the weights and the bias of each layer."""
+    """Return views of a vector of parameters, as the weights and the bias of each layer."""
     blocks = np.split(vector, np.cumsum([math.prod(shape) for shape in LAYER_SHAPES])[:-1])
     return [(block[:-1], block[-1]) for block in map(np.reshape, blocks, LAYER_SHAPES)]
 
 
 def activations(layers, obs):
-    """Give the input of each layer, and then the value of each action."""
+    """Return the input of each layer, and then the value of each action."""
     outputs = [obs * OBS_SCALE]
     for weights, bias in layers[:-1]:
         outputs.append(np.maximum(outputs[-1] @ weights + bias, 0))
@@ -63,7 +63,7 @@ class Learner:
         self.gradient_layers, self.updates = split(self.gradient), 0
 
     def learn(self, batch):
-        """Take one step on the weighted Huber loss. Gives the TD errors."""
+        """Take one step on the weighted Huber loss. Returns the TD errors."""
         data, rows = batch.data, np.arange(len(batch.ids))
         best = q_values(self.layers, data.next_obs).argmax(1)
         later = q_values(self.target_layers, data.next_obs)[rows, best]
@@ -145,7 +145,7 @@ class SharedBoard:
 
 @contextlib.contextmanager
 def actors_on_this_machine(params, seed):
-    """Run the actors. Gives what the learner draws from, and how it publishes its parameters."""
+    """Run the actors. Returns what the learner draws from, and how it publishes its parameters."""
     context = multiprocessing.get_context("spawn")
     board = SharedBoard(context, params)
     with Inbox(make_buffer(CAPACITY, seed), **PACE) as replay, contextlib.ExitStack() as stack:
@@ -227,7 +227,7 @@ def main(arguments=None):
     )
     parser.add_argument("--address", help="run on Ray: auto, host:port, or local to start one")
     parser.add_argument("--seed", type=int, default=0, help="timing still makes runs differ")
-    parser.add_argument("--rounds", type=int, default=MAX_ROUNDS, help="stop after so many")
+    parser.add_argument("--rounds", type=int, default=MAX_ROUNDS, help="stop after this many")
     parser.add_argument("--plot", metavar="PNG", help="save the learning curve here")
     options = parser.parse_args(arguments)
     if options.address is None:
