@@ -1,7 +1,5 @@
 """Minari data sets, into an `EpisodeBuffer` and out of one."""
 
-from __future__ import annotations
-
 import itertools
 import shutil
 import tempfile
@@ -12,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from rlparts import EpisodeBuffer, Step, View
-from rlparts.nest import batch_kind, join, keys_of, map_leaves, values_of
+from rlparts.nest import Node, batch_kind, join, keys_of, map_leaves, values_of
+from rlparts.saving import older_formats
 from rlparts.validation import (
     Array,
     as_array,
@@ -71,7 +70,7 @@ def load(
         raise invalid(
             "capacity", f"room for the data set's {total} steps", str(buffer.capacity), remedy
         )
-    old_notes = _notes_of_version_0_2(dataset)
+    old_notes = older_formats.minari_notes(dataset)
     with _progress_bar(f"Loading {dataset.id}", total, progress) as bar:
         for episode in dataset.iterate_episodes():
             found = dict(episode.infos or {})
@@ -84,17 +83,12 @@ def load(
     return total
 
 
-def _notes_of_version_0_2(dataset: Any) -> dict[int, bool]:
-    """Whether each episode ended without a flag, if the data set says so in its metadata."""
-    if not dataset.storage.metadata.get("exported_by_rlparts"):
-        return {}
-    notes = dataset.storage.get_episode_metadata(dataset.episode_indices)
-    return {int(note["id"]): "ended_without_a_flag" in note for note in notes}
-
-
 def _append(buffer: EpisodeBuffer, episode: Any, extras: Any, unflagged: bool) -> None:
+    """Append one of Minari's episodes. If `unflagged`, its truncation was added by `export`."""
     terminated = as_mask("terminations", episode.terminations)
-    truncated = as_mask("truncations", episode.truncations) & (not unflagged)
+    truncated = as_mask("truncations", episode.truncations)
+    if unflagged:
+        truncated = np.zeros_like(truncated)
     # A flag before the last step ends an episode, as it would in `append`.
     stops = np.flatnonzero((terminated | truncated)[:-1]) + 1
     for start, stop in itertools.pairwise([0, *stops.tolist(), len(episode)]):
@@ -111,7 +105,7 @@ def _append(buffer: EpisodeBuffer, episode: Any, extras: Any, unflagged: bool) -
 
 
 def _entries(nest: Any, start: int, stop: int) -> Any:
-    """Some steps of a field, in a form that `append_episode` cannot take for another."""
+    """Return some steps of a field, in a form that `append_episode` cannot take for another."""
     if isinstance(nest, list | np.ndarray):
         return nest[start:stop]
     if isinstance(nest, tuple) and len(nest) == stop - start:  # Parts, or steps?
@@ -120,7 +114,7 @@ def _entries(nest: Any, start: int, stop: int) -> Any:
 
 
 def _from_infos(infos: Any, length: int, path: str = "infos") -> Any:
-    """Give one entry a step. Minari's first entry is the reset's, where it has one."""
+    """Return one entry a step. Minari's first entry is the reset's, where it has one."""
     if infos is None:
         return None
     if isinstance(infos, Mapping):
@@ -179,10 +173,14 @@ def export(
         raise invalid("dataset_id", "a new one", f"that of {folder}", "Raise its version.")
     options = _about(env) | metadata
     options.setdefault("jpeg_encoding", False)  # It would change the pixels.
-    spaces = options["observation_space"], options["action_space"]
     data_format = check_choice("data_format", options.get("data_format") or "hdf5", _FORMATS)
-    step = EpisodeBuffer.get(buffer, buffer.stored_ids()[-1:], view=View())
-    _try_each_field(_to_minari(step, *spaces, data_format), *spaces, data_format)
+    spaces = options["observation_space"], options["action_space"]
+    newest = EpisodeBuffer.get(buffer, buffer.stored_ids()[-1:], view=View())
+    trial = _to_minari(newest, *spaces, data_format)
+    _try_field("obs", "obs", spaces[0], trial.observations, data_format)
+    _try_field("action", "action", spaces[1], trial.actions, data_format)
+    if newest.extras is not None:
+        _try_field("extras", "extras", None, trial.infos["extras"], data_format)
 
     def episodes(bar: Any) -> Iterator[Any]:
         for episode in buffer.episodes():
@@ -193,15 +191,14 @@ def export(
         bar = _progress_bar(f"Exporting {dataset_id}", len(buffer), progress)
         with bar, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")
-            dataset = minari.create_dataset_from_buffers(dataset_id, episodes(bar), **options)
+            return minari.create_dataset_from_buffers(dataset_id, episodes(bar), **options)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return dataset
 
 
 def _about(env: Any) -> dict[str, Any]:
-    """Minari's keywords for an env and its spaces."""
+    """Return Minari's keywords for an env and its spaces."""
     if isinstance(env, gym.vector.VectorEnv):
         spaces, env = (env.single_observation_space, env.single_action_space), None
     elif isinstance(env, str | gym.envs.registration.EnvSpec):
@@ -213,7 +210,8 @@ def _about(env: Any) -> dict[str, Any]:
 
 
 def _to_minari(steps: Step, obs_space: Space, action_space: Space, data_format: str) -> Any:
-    observations = map_leaves(_chain, steps.obs, steps.next_obs)
+    """Return the steps of one episode as Minari's writers take them."""
+    observations = Node.of(steps.obs, batch_kind, "obs").map(_chain, steps.obs, steps.next_obs)
     unflagged = not (steps.terminated[-1] or steps.truncated[-1])
     truncations = steps.truncated.copy()
     if unflagged:
@@ -231,79 +229,58 @@ def _to_minari(steps: Step, obs_space: Space, action_space: Space, data_format: 
     )
 
 
-def _try_each_field(step: Any, obs_space: Space, action_space: Space, data_format: str) -> None:
-    """Write each field of one step alone, and read it back. Minari writes what it cannot read."""
-    fields = [
-        *_each_field("obs", obs_space, step.observations),
-        *_each_field("action", action_space, step.actions),
-        *_each_field("", None, step.infos),
-    ]
-    for path, space, values in fields:
-        try:
-            _write_and_compare(space, values, data_format)
-        except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
-            expected = f"a field that Minari can write as {data_format!r} and read back"
-            remedy = "Change its key, dtype or value, or pass another `data_format`."
-            got = f"one that gives {type(error).__name__}"
-            raise invalid(path, expected, got, remedy) from error
+def _try_field(path: str, key: str, space: Any, values: Any, data_format: str) -> None:
+    """Write and read back each part of a field, and then all of it under `key`. Name what fails.
+
+    Minari writes much that it cannot read. Extras have no space.
+    """
+    if isinstance(values, dict | tuple):
+        for part in keys_of(values):
+            part_space = None if space is None else space[part]
+            _try_field(join(path, part), str(part), part_space, values[part], data_format)
+    try:
+        _write_and_compare(key, space, values, data_format)
+    except (AssertionError, LookupError, NotImplementedError, TypeError, ValueError) as error:
+        expected = f"a field that Minari can write as {data_format!r} and read back"
+        remedy = "Change its key, dtype or value, or pass another `data_format`."
+        raise invalid(path, expected, f"one that gives {type(error).__name__}", remedy) from error
 
 
-def _each_field(path: str, space: Any, values: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Yield each field's path, with a space and a nest that hold that field alone."""
-    if isinstance(values, tuple) and values:
-        for index, part in enumerate(values):
-            yield from _each_field(join(path, index), space[index], part)
-    elif isinstance(values, dict) and values:
-        for key, part in values.items():
-            part_space = None if space is None else space[key]
-            for name, alone, nest in _each_field(join(path, key), part_space, part):
-                yield name, None if alone is None else gym.spaces.Dict({key: alone}), {key: nest}
-    else:
-        yield path, space, values
-
-
-def _write_and_compare(space: Space | None, values: Any, data_format: str) -> None:
-    """Store `values` as the observations of one step, or with no space as its infos."""
-    blank, name = gym.spaces.Discrete(1), "infos" if space is None else "observations"
-    episode = minari.data_collector.EpisodeBuffer(
-        actions=[0],
-        rewards=[0],
-        terminations=[True],
-        truncations=[False],
-        **{"observations": [0, 0], name: values},
-    )
+def _write_and_compare(key: str, space: Space | None, values: Any, data_format: str) -> None:
+    """Store `{key: values}` as the observations of one step, or with no space as its infos."""
+    blank, nest = gym.spaces.Discrete(1), {key: values}
+    name = "infos" if space is None else "observations"
+    obs_space = blank if space is None else gym.spaces.Dict({key: space})
+    step = {"actions": [0], "rewards": [0], "terminations": [True], "truncations": [False]}
+    episode = minari.data_collector.EpisodeBuffer(**{"observations": [0, 0], name: nest}, **step)
     kind = minari.dataset.minari_storage.MinariStorage
     with tempfile.TemporaryDirectory() as folder:
-        spaces = blank if space is None else space, blank
-        storage = kind.new(folder, *spaces, data_format=data_format, jpeg_encoding=False)
+        storage = kind.new(folder, obs_space, blank, data_format=data_format, jpeg_encoding=False)
         storage.update_episodes([episode])
         (found,) = kind.read(folder).get_episodes([0])
     if space is None:
-        np.testing.assert_equal(_from_infos(found[name], 1), _from_infos(values, 1))
+        np.testing.assert_equal(_from_infos(found[name], 1), _from_infos(nest, 1))
     else:
-        np.testing.assert_equal(found[name], values)
+        np.testing.assert_equal(found[name], nest)
 
 
 def _chain(path: str, obs: Array, next_obs: Array) -> Array:
-    """Give an episode's T + 1 observations."""
+    """Return an episode's T + 1 observations."""
     if not np.array_equal(obs[1:], next_obs[:-1].astype(obs.dtype), obs.dtype.kind == "f"):
         got, remedy = "another (see `trust_flags`)", "Minari keeps only one of the two."
-        raise invalid(
-            join("obs", path).rstrip("."), "the `next_obs` of the step before", got, remedy
-        )
+        raise invalid(path, "the `next_obs` of the step before", got, remedy)
     return np.concatenate([obs, next_obs[-1:]])
 
 
 def _in_space(path: str, space: Any, values: Any) -> Any:
-    """Minari reads a field back by its space, but writes it without looking."""
-    is_dict, is_tuple = isinstance(space, gym.spaces.Dict), isinstance(space, gym.spaces.Tuple)
-    if is_dict or is_tuple:
-        keys = tuple(space.keys()) if is_dict else tuple(range(len(space)))
+    """Check a field against its space, by which Minari reads it but does not write it."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys = keys_of(space)
         if batch_kind("", values) is None or set(keys_of(values)) != set(keys):
             raise invalid(path, f"the parts {list(keys)} of the env's space", describe(values))
         pairs = zip(keys, values_of(values, keys), strict=True)
         parts = {key: _in_space(join(path, key), space[key], part) for key, part in pairs}
-        return parts if is_dict else tuple(parts.values())
+        return parts if isinstance(space, Mapping) else tuple(parts.values())
     if isinstance(space, gym.spaces.Text):
         return [check_instance(path, text, str) for text in values]
     if space.shape is None:
@@ -316,7 +293,7 @@ def _in_space(path: str, space: Any, values: Any) -> Any:
 
 
 def _to_infos(extras: Any, path: str, data_format: str) -> Any:
-    """Give dicts of T + 1 entries. The first stands for the reset, and is a copy."""
+    """Return dicts of T + 1 entries. The first stands for the reset, and is a copy."""
     if extras is None:
         raise invalid(path, "numbers or text, which are all that Minari stores", "None")
     if batch_kind("", extras):
@@ -337,7 +314,7 @@ def _to_infos(extras: Any, path: str, data_format: str) -> Any:
 
 
 def _to_utf8(texts: Array) -> Array:
-    """Give one row of bytes for each text. Each is padded, as Arrow refuses rows of no width."""
+    """Return one row of bytes for each text. Each is padded, as Arrow refuses rows of no width."""
     rows = [text.encode() for text in texts]
     width = max(map(len, rows)) + 1
     return np.array([np.frombuffer(row.ljust(width, _PADDING), np.uint8) for row in rows])

@@ -1,8 +1,6 @@
 """Batches as PyTorch tensors."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +8,14 @@ from rlparts.nest import container_kind, keys_of, list_shape, pack, values_of
 from rlparts.replay.storage.fields import is_numeric
 from rlparts.validation import as_array, check_flag, import_extra, invalid
 
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = import_extra("torch", "torch")
+import_extra("torch", "torch")
+import torch  # noqa: E402
 
 
 def to_torch(
     batch: Any, device: torch.device | str | None = None, *, keep_float64: bool = False
 ) -> Any:
-    """Give `batch` in the same containers, with a tensor for each field of numbers.
+    """Return `batch` in the same containers, with a tensor for each field of numbers.
 
     Args:
         batch: A `Batch`, or any nest of arrays, tensors and numbers.
@@ -38,18 +34,21 @@ def to_torch(
 
 
 def _convert(path: str, value: Any, device: Any, narrow: bool) -> Any:
+    """Return a tensor for numbers, the converted parts of a container, or else `value` itself."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf":
         tensor = _from_array(path, value, narrow)
-    elif (kind := container_kind(value)) and not (value and list_shape(path, value)):
-        keys = keys_of(value)
-        parts = zip(keys, values_of(value, keys), strict=True)
-        return pack(kind, keys, [_convert(f"{path}.{k}", v, device, narrow) for k, v in parts])
-    elif isinstance(value, torch.Tensor):
-        tensor = value.float() if narrow and value.dtype is torch.float64 else value
-    elif kind or is_numeric(value):
-        tensor = _from_array(path, value, narrow)
     else:
-        return value
+        kind = container_kind(value)
+        if kind and not (value and list_shape(path, value)):
+            keys = keys_of(value)
+            parts = zip(keys, values_of(value, keys), strict=True)
+            return pack(kind, keys, [_convert(f"{path}.{k}", v, device, narrow) for k, v in parts])
+        if isinstance(value, torch.Tensor):
+            tensor = value.float() if narrow and value.dtype is torch.float64 else value
+        elif kind or is_numeric(value):
+            tensor = _from_array(path, value, narrow)
+        else:
+            return value
     return tensor if device is None else tensor.to(device)
 
 

@@ -5,6 +5,7 @@ import heapq
 import importlib
 import sys
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,14 @@ _MOVED = {
         "columns.compact": "replay.columns",
         "encoding": "saving.state",
         "pickling": "saving.older_formats",
+    },
+    "rlparts.integrations.gymnasium": {
+        "autoreset": "saving.older_formats",
+        "single": "integrations.gymnasium.recorder",
+    },
+    "rlparts.integrations.sb3": {
+        "settings": "saving.older_formats",
+        "view": "integrations.sb3.buffer",
     },
 }
 vars(randomness)["Stream"] = randomness.OwnGenerator  # As pickles of format 2 name it.
@@ -62,6 +71,49 @@ def deliver(arrival: Arrival, *piece: Any) -> None:
 def finish(arrival: Arrival) -> Any:
     arrival.receive()
     return arrival.attributes
+
+
+# Pickled recorders of format 2 name these two, in `rlparts.integrations.gymnasium.autoreset`.
+FinalObsCopier = ResetWatch = SimpleNamespace
+
+
+def recorder(state: State) -> tuple[State, bool]:
+    """Return a pickled recorder's attributes, and whether those are all. Format 1 had fewer."""
+    state = dict(state)
+    if "_ended" in state:  # A vector recorder of format 1.
+        ended = state.pop("_ended")
+        state["_waiting"] = ended if ended.any() else None
+    if "_watch" in state:  # One of format 2.
+        watch = state.pop("_watch")
+        state["_pending"] = watch.pending if watch else np.zeros_like(state["_flagged"])
+        state["_needs_copiers"] = state.pop("_looks_inside") and not watch
+        state["_copiers"] = []
+        state.pop("_may_overwrite", None)
+    return state, "_process" in state
+
+
+class Seeding(NamedTuple):
+    """Pickled SB3 buffers of format 2 name this, in `rlparts.integrations.sb3.settings`."""
+
+    own: bool
+    seed: int | None = None
+
+
+def sb3_buffer(state: State) -> tuple[State, bool]:
+    """Return a pickled SB3 buffer's attributes, and whether it is too old to name its seed."""
+    if "has_own_seed" in state:
+        return state, False
+    state = dict(state)
+    seeding = state.pop("seeding", None)
+    return state | {"has_own_seed": seeding is not None and seeding.own}, seeding is None
+
+
+def minari_notes(dataset: Any) -> dict[int, bool]:
+    """Return whether each episode ended without a flag, as format 2 said in the metadata."""
+    if not dataset.storage.metadata.get("exported_by_rlparts"):
+        return {}
+    notes = dataset.storage.get_episode_metadata(dataset.episode_indices)
+    return {int(note["id"]): "ended_without_a_flag" in note for note in notes}
 
 
 def mixture_dtypes(saved: Any) -> Any:

@@ -1,29 +1,27 @@
 """`record`: wrap a Gymnasium env so that its transitions go into an `EpisodeBuffer`."""
 
-from __future__ import annotations
-
 from typing import Any, overload
 
+from rlparts.saving import older_formats
 from rlparts.validation import check_instance, import_extra
 
 import_extra("gymnasium", "gymnasium")
 # ruff: noqa: E402
 import gymnasium as gym
 
-from rlparts.integrations.gymnasium.pools import AtariRecorder, EnvpoolRecorder
-from rlparts.integrations.gymnasium.recorder import Destination
-from rlparts.integrations.gymnasium.single import SingleRecorder
-from rlparts.integrations.gymnasium.vector import BatchRecorder, VectorRecorder
+from rlparts.integrations.gymnasium import vector
+from rlparts.integrations.gymnasium.recorder import Destination, SingleRecorder
 
 __all__ = ["record"]
 
-_SingleRecorder, _VectorRecorder = SingleRecorder, VectorRecorder  # As in pickles of version 0.1.
+older_formats.map_moved_modules(__name__)
+_SingleRecorder, _VectorRecorder = SingleRecorder, vector.VectorRecorder  # As format 1 names them.
 
 
 @overload
 def record(
-    env: gym.vector.VectorEnv[Any, Any, Any], buffer: Destination, *, first_stream: int = 0
-) -> BatchRecorder: ...
+    env: vector.VectorEnv, buffer: Destination, *, first_stream: int = 0
+) -> vector.BatchRecorder: ...
 @overload
 def record(
     env: gym.Env[Any, Any], buffer: Destination, *, first_stream: int = 0
@@ -49,7 +47,7 @@ def record(env: Any, buffer: Destination, *, first_stream: int = 0) -> Any:
     if not isinstance(env, gym.vector.VectorEnv):
         return SingleRecorder(check_instance("env", env, gym.Env), buffer, first_stream)
     if hasattr(env.unwrapped, "ale"):
-        return AtariRecorder(env, buffer, first_stream)
+        return vector.AtariRecorder(env, buffer, first_stream)
     if hasattr(env.unwrapped, "all_env_ids"):
-        return EnvpoolRecorder(env, buffer, first_stream)
-    return VectorRecorder(env, buffer, first_stream)
+        return vector.EnvpoolRecorder(env, buffer, first_stream)
+    return vector.VectorRecorder(env, buffer, first_stream)

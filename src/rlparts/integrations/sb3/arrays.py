@@ -1,40 +1,27 @@
 """The stock buffer's `[buffer_size, n_envs, ...]` arrays, read from an `EpisodeBuffer`."""
 
-from __future__ import annotations
-
+import functools
 import math
-from functools import partial
 from typing import Any
 
 import attrs
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.lib.mixins import NDArrayOperatorsMixin
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from rlparts import EpisodeBuffer, View, Window
-from rlparts.integrations.sb3.lazy_array import LazyArray
 from rlparts.nest import join
-from rlparts.validation import Array, require
+from rlparts.validation import Array, Shape, invalid
 
 _MAX_EAGER_BYTES = 2**20  # Up to this size, a whole array is made in about a millisecond.
 _CHUNK_BYTES = 2**24
-
-
-@attrs.frozen
-class _Fields(View):
-    """Reads these fields of the steps as they were stored, and no others."""
-
-    paths: tuple[str, ...]
-
-    def read(self, window: Window) -> list[Array]:
-        return [window.first(path) for path in self.paths]
+_positions = functools.lru_cache(1)(np.arange)  # A million take a millisecond to make.
 
 
 class StockArrays(ReplayBuffer):
     """Shows the steps of `buffer` where the stock buffer would hold them, and zeros elsewhere.
 
-    A place is `position * n_envs + env`. The newest step is at the place before `pos`, and older
-    ones go back from there by id.
+    The newest step is the last env's at the position before `pos`. Older ones go back from there.
     """
 
     buffer: EpisodeBuffer
@@ -42,75 +29,129 @@ class StockArrays(ReplayBuffer):
     @property
     def observations(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs, *obs_shape]`, or a dict of such arrays."""
-        return self._observations_("obs")
+        return self._observations_("obs", self.obs_shape, self.observation_space)
 
     @property
     def next_observations(self) -> Any:  # type: ignore[override]
         """Like `observations`, for the observation one step later."""
-        return self._observations_("next_obs")
+        return self._observations_("next_obs", self.obs_shape, self.observation_space)
 
     @property
     def actions(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs, action_dim]`."""
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
-        return self._array_(("action",), (self.action_dim,), dtype)
+        return self._array_("action", row=(self.action_dim,), dtype=dtype)
 
     @property
     def rewards(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs]`, each the reward of one step."""
-        return self._array_(("reward",), (), np.float32)
+        return self._array_("reward")
 
     @property
     def dones(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs]`, 1 at every end of an episode."""
-        return self._array_(("terminated", "truncated"), (), np.float32)
+        return self._array_("terminated", "truncated")
 
     @property
     def timeouts(self) -> Any:  # type: ignore[override]
         """Read-only `[buffer_size, n_envs]`, 1 where an episode reached its time limit."""
-        return self._array_(("truncated",), (), np.float32)
+        return self._array_("truncated")
 
-    def _observations_(self, name: str) -> Any:
-        space: Any = self.observation_space
-        shapes: Any = self.obs_shape
-        if not isinstance(shapes, dict):
-            return self._array_((name,), shapes, space.dtype)
-        return {k: self._array_((join(name, k),), shapes[k], space[k].dtype) for k in shapes}
+    def _observations_(self, path: str, row: Any, space: Any) -> Any:
+        if isinstance(row, dict):
+            return {key: self._observations_(join(path, key), row[key], space[key]) for key in row}
+        return self._array_(path, row=row, dtype=space.dtype)
 
-    def _array_(
-        self, paths: tuple[str, ...], row: tuple[int, ...], dtype: Any
-    ) -> Array | LazyArray:
-        read = partial(self._values_at_, paths, row, dtype)
-        array = LazyArray((self.buffer_size, self.n_envs, *row), dtype, read)
+    def _array_(self, *paths: str, row: Shape = (), dtype: Any = np.float32) -> Any:
+        shape = self.buffer_size, self.n_envs, *row
+        array = LazyArray(self, _Field(paths), shape, np.dtype(dtype))  # type: ignore[abstract]
         return np.asarray(array) if array.nbytes <= _MAX_EAGER_BYTES else array
 
-    def _values_at_(
-        self, paths: tuple[str, ...], row: tuple[int, ...], dtype: DTypeLike, places: Array
-    ) -> Array:
-        """Give the field at one path, or the union of the flags at two."""
-        ids, values = self._ids_at_(places), np.zeros((len(places), *row), dtype)
-        (stored,) = (ids >= self.buffer.stored_ids().start).nonzero()
-        step = 1 + _CHUNK_BYTES // (1 + math.prod(row) * values.itemsize)
-        for start in range(0, len(stored), step):
-            rows = stored[start : start + step]
-            field, *flags = EpisodeBuffer.get(self.buffer, ids[rows], view=_Fields(paths))
-            values[rows] = (field | flags[0] if flags else field).reshape(len(rows), *row)
-        return values
-
-    def _ids_at_(self, places: Array) -> Array:
-        """The id at each place. Where nothing is stored, it is below the stored ids."""
-        behind = (self.pos * self.n_envs - 1 - places) % (self.buffer_size * self.n_envs)
-        ids: Array = self.buffer.stored_ids().stop - 1 - behind
+    def _ids_at_(self, positions: Array, envs: Array) -> Array:
+        """Return the id of each env's step at each position. An empty one's is below all ids."""
+        newer = (self.pos - positions) * self.n_envs - envs - 1
+        ids: Array = self.buffer.stored_ids().stop - 1 - newer % (self.buffer_size * self.n_envs)
         return ids
 
     def _positions_of_(self, ids: Array) -> Array:
-        places = ids - self.buffer.stored_ids().stop + self.pos * self.n_envs
-        positions: Array = places // self.n_envs % self.buffer_size
-        return positions
+        offsets: Array = (ids - self.buffer.stored_ids().stop) // self.n_envs
+        return (self.pos + offsets) % self.buffer_size
 
-    def _stored_ids_at_(self, positions: Array, envs: Array) -> Array:
-        ids = self._ids_at_(positions * self.n_envs + envs)
-        inside = (positions >= -self.buffer_size) & (positions < self.buffer_size)
-        stored = inside & (ids >= self.buffer.stored_ids().start)
-        require("batch_inds", positions, stored, "positions that hold a step")
-        return ids
+
+@attrs.frozen
+class _Field(View):
+    """Reads the stored field at one path, or the union of the flags at two, and nothing else."""
+
+    paths: tuple[str, ...]
+
+    def read(self, window: Window) -> Any:
+        return functools.reduce(np.logical_or, map(window.first, self.paths))
+
+
+@attrs.frozen(eq=False, slots=False)
+class LazyArray(NDArrayOperatorsMixin):
+    """A read-only array that reads the indexed positions from its buffer as they are just then.
+
+    Indexing, NumPy's functions and an array's methods all return NumPy arrays.
+    """
+
+    _replay: StockArrays = attrs.field(repr=False)
+    _field: _Field
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def _read(self, positions: Array) -> Array:
+        """Return `[len(positions), n_envs, ...]` values, which are read in chunks."""
+        buffer, (_, n_envs, *row) = self._replay.buffer, self.shape
+        ids = self._replay._ids_at_(positions[:, None], np.arange(n_envs)).ravel()
+        values = np.zeros((len(ids), *row), self.dtype)
+        stored = np.flatnonzero(ids >= buffer.stored_ids().start)
+        for chunk in filter(len, np.array_split(stored, 1 + values.nbytes // _CHUNK_BYTES)):
+            values[chunk] = EpisodeBuffer.get(buffer, ids[chunk], view=self._field).reshape(
+                -1, *row
+            )
+        values.flags.writeable = False  # A write into a slice would be lost without a word.
+        return values.reshape(-1, n_envs, *row)
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = np.index_exp[index] or (...,)
+        is_mask = np.asarray(first).dtype == bool
+        if first is None or first is ... or (is_mask and np.ndim(first) != 1):
+            return np.asarray(self)[index]
+        positions = _positions(len(self))[first]
+        # `first` becomes an index of the same kind into the positions that are read.
+        if isinstance(first, slice):
+            first = slice(None)
+        else:
+            first = np.arange(positions.size).reshape(positions.shape)[()]
+        return self._read(positions.ravel())[(first, *rest)]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        remedy = "Use `add`, or `buffer.update`."
+        raise invalid("replay buffer", "its arrays to be read only", "an assignment", remedy)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self[:].astype(dtype or self.dtype, copy=bool(copy))  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __reduce__(self) -> Any:
+        return np.array(self).__reduce__()

@@ -1,49 +1,81 @@
 """`SB3ReplayBuffer`: an `EpisodeBuffer` behind the calls of Stable-Baselines3's replay buffers."""
 
-from __future__ import annotations
-
 import contextvars
-import sys
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 import torch
-from stable_baselines3.common import buffers
+from gymnasium import Space
+from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from rlparts import Batch, EpisodeBuffer, Frames, Uniform
-from rlparts.integrations.sb3 import caller, settings
+from rlparts import Batch, EpisodeBuffer, Frames, NStep, Uniform, Window
+from rlparts.integrations.sb3 import inputs
 from rlparts.integrations.sb3.arrays import StockArrays
-from rlparts.integrations.sb3.inputs import StepReader
-from rlparts.integrations.sb3.view import NStepParts
 from rlparts.randomness import restored, to_generator
-from rlparts.saving.pickling import RELOCATORS
+from rlparts.saving import older_formats, pickling
 from rlparts.validation import (
     Array,
+    State,
     as_integers,
     check_count,
     check_flag,
     check_instance,
     invalid,
+    require,
 )
 
 _CPU = torch.device("cpu")
 
 
-@attrs.define
-class _Draw:
-    """A drawn batch on its way through an overridden `_get_samples`."""
+class NStepPartsRow(NamedTuple):
+    """`rewards` and `mask` are `[B, n]`. `next_obs` and `terminated` are the last step's."""
 
-    replay: SB3ReplayBuffer
-    positions: Array
-    data: Any
-    used: bool = False
+    obs: Any
+    action: Array
+    rewards: Array
+    next_obs: Any
+    terminated: Array
+    mask: Array
 
 
-_draw: contextvars.ContextVar[_Draw | None] = contextvars.ContextVar("draw", default=None)
+@attrs.frozen
+class NStepParts(NStep):
+    """Leaves the sum to the reader, since `VecNormalize` scales and clips each reward first."""
+
+    def read(self, window: Window) -> NStepPartsRow:
+        """Return the parts of each n-step transition."""
+        return NStepPartsRow(
+            obs=window.first("obs"),
+            action=window.first("action"),
+            rewards=window.over_time("reward"),
+            next_obs=window.last("next_obs"),
+            terminated=window.last("terminated"),
+            mask=window.mask,
+        )
+
+    def sum(self, rewards: Array, mask: Array) -> tuple[Array, Array]:
+        """Return `sum(gamma ** t * rewards[:, t])` over each row's k real steps, and `gamma ** k`.
+
+        Args:
+            rewards: `[B, n]`, with zeros at padding.
+            mask: `[B, n]`, true at the real steps.
+
+        Returns:
+            Two float32 `[B]` arrays.
+        """
+        powers = _powers(self.gamma, self.n)
+        discounts = powers.take(np.add.reduce(mask, 1))
+        return rewards.dot(powers[:-1]).astype(np.float32), discounts.astype(np.float32)
+
+
+@functools.lru_cache(16)
+def _powers(gamma: float, n: int) -> Array:
+    return gamma ** np.arange(n + 1.0)
 
 
 class SB3ReplayBuffer(StockArrays):
@@ -60,6 +92,7 @@ class SB3ReplayBuffer(StockArrays):
 
     Attributes:
         buffer: The `EpisodeBuffer` that holds the steps.
+        has_own_seed: Whether it was given a `seed`, and so does not follow the model's.
 
     Raises:
         ValidationError: A setting is out of its range, or disagrees with the model's.
@@ -68,8 +101,8 @@ class SB3ReplayBuffer(StockArrays):
     def __init__(
         self,
         buffer_size: int,
-        observation_space: settings.Space,
-        action_space: settings.Space,
+        observation_space: Space[Any],
+        action_space: Space[Any],
         device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
@@ -83,30 +116,37 @@ class SB3ReplayBuffer(StockArrays):
         n_envs = check_count("n_envs", n_envs)
         rows = max(check_count("buffer_size", buffer_size) // n_envs, 1)
         # Skips the parent's `__init__`, which would allocate the stock arrays.
-        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = check_flag("optimize_memory_usage", optimize_memory_usage)
         self.handle_timeout_termination = check_flag(
             "handle_timeout_termination", handle_timeout_termination
         )
-        model = caller.model_in("_setup_model")
-        view = settings.view_for(n_steps, gamma, model)
-        settings.check_subclass("buffer_class", buffer_class, EpisodeBuffer)
+        inputs.check_subclass("buffer_class", buffer_class, EpisodeBuffer)
+        model = inputs.model_in("_setup_model")
+        view = _view_for(n_steps, gamma, model)
         if self.optimize_memory_usage and options.get("frames") is None:
             options["frames"] = Frames(1)
-        self.seeding = settings.Seeding(own=options.get("seed") is not None)
+        self.has_own_seed = options.get("seed") is not None
         action_dtype = self._maybe_cast_dtype(action_space.dtype)
-        options = settings.buffer_options(options, observation_space, action_dtype, model)
+        inputs.complete_options(options, observation_space, action_dtype, model)
         self.buffer = buffer_class(rows * n_envs, view=view, **options)
-        self._reader_ = StepReader(observation_space, action_space, n_envs)
+        self._start_()
+
+    def _start_(self) -> None:
+        """Set the attributes that a pickle leaves out."""
+        self._reader_ = inputs.StepReader(self.observation_space, self.action_space, self.n_envs)
         # A model makes a new `_last_episode_starts` whenever it resets its env, and only then.
         self._episode_starts_: Array | None = None
         # Likewise, seeding a model gives its action space a new generator.
-        self._space_rng_ = action_space.np_random
+        self._space_rng_ = self.action_space.np_random
+        # While an override of `_get_samples` runs: the drawn rows that it has yet to ask for, by
+        # the bytes of their positions.
+        self._drawn_ = contextvars.ContextVar[dict[bytes, Any] | None]("drawn", default=None)
 
     @property
     def n_steps(self) -> int:
         """The most rewards in one return."""
-        return view.n if (view := self._view_()) else 1
+        return getattr(self._view_(), "n", 1)
 
     @property
     def gamma(self) -> float | None:
@@ -129,9 +169,9 @@ class SB3ReplayBuffer(StockArrays):
         """
         limits = self.handle_timeout_termination
         step = self._reader_.read(obs, next_obs, action, reward, done, infos, limits)
-        model = caller.model_that_adds(sys._getframe(1))
+        model = inputs.model_that_adds()
         if model and model._last_episode_starts is not self._episode_starts_:
-            caller.check_agreement(model, self._view_())
+            _check_agreement(model, self._view_())
             self._end_episodes_()
             self._episode_starts_ = model._last_episode_starts
         if self.n_envs > 1:
@@ -140,8 +180,7 @@ class SB3ReplayBuffer(StockArrays):
             self.buffer.append(step)
         # CleanRL's scripts pass no truncations, so only these masks show a time limit.
         if type(infos) is dict and ("_final_info" in infos or "_episode" in infos):
-            ends = infos["_final_info"] if "_final_info" in infos else infos["_episode"]
-            for stream in self._reader_.cut_short(ends, step.terminated):
+            for stream in self._reader_.cut_short(infos, step.terminated):
                 self.buffer.end_episode(stream)
         self.pos += 1
         if self.pos == self.buffer_size:
@@ -186,40 +225,45 @@ class SB3ReplayBuffer(StockArrays):
         """Seed the draws again if the model was seeded since the last call."""
         if self.action_space.np_random is not self._space_rng_:
             self._space_rng_ = self.action_space.np_random
-            if not self.seeding.own:
-                self.buffer.rng = to_generator(settings.global_seed())
+            if not self.has_own_seed:
+                self.buffer.rng = to_generator(inputs.global_seed())
 
     def _samples_of_(self, batch: Batch[Any], env: VecNormalize | None, same_rows: bool) -> Any:
-        """With `same_rows`, an override of `_get_samples` may not read other rows than those."""
+        """Convert a drawn batch, by way of `_get_samples` if that is overridden.
+
+        With `same_rows`, refuse an override that does not ask for the drawn rows.
+        """
         if type(self)._get_samples is SB3ReplayBuffer._get_samples:
             return self._convert_(batch.data, env)
-        draw = _Draw(self, self._positions_of_(batch.ids), batch.data)
-        token = _draw.set(draw)
+        positions = self._positions_of_(batch.ids)
+        drawn = {positions.tobytes(): batch.data}
+        token = self._drawn_.set(drawn)
         try:
-            samples = self._get_samples(draw.positions.copy(), env=env)
+            samples = self._get_samples(positions, env=env)
         finally:
-            _draw.reset(token)
-        if same_rows and not draw.used:
+            self._drawn_.reset(token)
+        if same_rows and drawn:
             expected = "an override that passes its `batch_inds` to `super()._get_samples`"
             remedy = "Ids, weights and relabelled goals belong to those very rows."
             raise invalid("_get_samples", expected, "one that does not", remedy)
         return samples
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        """Give the samples at these `[B]` positions, each from a random env.
+        """Return the samples at these `[B]` positions, each from a random env.
 
         A subclass can override this. The positions that it gets from `sample` give the very rows
         that were drawn.
         """
-        positions, draw = as_integers("batch_inds", batch_inds), _draw.get()
-        drawing = draw is not None and draw.replay is self
-        if draw and drawing and not draw.used and np.array_equal(positions, draw.positions):
-            draw.used = True
-            return self._convert_(draw.data, env)
+        positions, drawn = as_integers("batch_inds", batch_inds), self._drawn_.get()
+        if drawn and positions.tobytes() in drawn:
+            return self._convert_(drawn.popitem()[1], env)
         rng = self.buffer.rng
-        envs = rng.integers(self.n_envs, size=len(positions))
-        data = self.buffer.get(self._stored_ids_at_(positions, envs))
-        return self._convert_(self.buffer.on_sample(data, rng) if drawing else data, env)
+        ids = self._ids_at_(positions, rng.integers(self.n_envs, size=len(positions)))
+        inside = (positions >= -self.buffer_size) & (positions < self.buffer_size)
+        stored = inside & (ids >= self.buffer.stored_ids().start)
+        require("batch_inds", positions, stored, "positions that hold a step")
+        data = self.buffer.get(ids)
+        return self._convert_(data if drawn is None else self.buffer.on_sample(data, rng), env)
 
     def _view_(self) -> NStepParts | None:
         view: Any = self.buffer.view
@@ -230,9 +274,10 @@ class SB3ReplayBuffer(StockArrays):
         view, tensors, discounts = self._view_(), self._tensors_, None
         obs, action, reward, next_obs, terminated = data[:5]
         reward = self._normalize_reward(reward if view else reward[:, None], env)
-        if view:  # Normalising may have moved the padding off 0.
-            own = reward is data.rewards
-            reward, discounts = view.sum(reward if own else reward * data.mask, data.mask)
+        if view:
+            if env is not None:  # Normalising may have moved the padding off 0.
+                reward = reward * data.mask
+            reward, discounts = view.sum(reward, data.mask)
         return (DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples)(
             tensors(self._normalize_obs(obs, env)),
             tensors(action if action.ndim < 3 else action.reshape(len(action), -1)),
@@ -243,49 +288,52 @@ class SB3ReplayBuffer(StockArrays):
         )
 
     def _tensors_(self, value: Any) -> Any:
-        """One number a row becomes a column."""
+        """Return a tensor, or a dict of them. One number a row becomes a column."""
         if isinstance(value, dict):
             return {key: self._tensors_(part) for key, part in value.items()}
         array = value if value.ndim > 1 else value[:, None]
-        if type(self).to_torch is not buffers.BaseBuffer.to_torch:
+        if type(self).to_torch is not BaseBuffer.to_torch:
             return self.to_torch(array)
         tensor = torch.from_numpy(array)  # The array is fresh, so it needs no copy.
         return tensor if self.device == _CPU else tensor.to(self.device)
 
     def size(self) -> int:
-        """Give the number of steps that are stored for each env, rounded up."""
+        """Return the number of steps that are stored for each env, rounded up."""
         return -(-len(self.buffer) // self.n_envs)
 
     def reset(self) -> None:
         """Drop every step."""
         super().reset()
         self.buffer.clear()
-        self._reader_ = StepReader(self.observation_space, self.action_space, self.n_envs)
+        self._reader_.final_obs.clear()
 
-    def __getstate__(self) -> dict[str, Any]:
-        remade = "_reader_", "_episode_starts_", "_space_rng_"
+    def __getstate__(self) -> State:
+        remade = "_reader_", "_episode_starts_", "_space_rng_", "_drawn_"
         return {name: value for name, value in vars(self).items() if name not in remade}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"seeding": settings.Seeding(own=False)} | state)
-        self._episode_starts_ = None
-        if model := caller.model_in("load_replay_buffer"):
-            self._fit_into_(model, any_seed="seeding" not in state)  # Version 0.1 kept none.
-        self._reader_ = StepReader(self.observation_space, self.action_space, self.n_envs)
-        self._space_rng_ = self.action_space.np_random
+    def __setstate__(self, state: State) -> None:
+        state, any_seed = older_formats.sb3_buffer(state)
+        vars(self).update(state)
+        model = inputs.model_in("load_replay_buffer")
+        if model:
+            self._fit_into_(model, any_seed)
+        self._start_()
+        self._episode_starts_ = model._last_episode_starts if model else None
+
+    def _settings_(self) -> State:
+        return {"n_steps": self.n_steps, **self.buffer.sampler.settings()}
 
     def _fit_into_(self, model: OffPolicyAlgorithm, any_seed: bool) -> None:
-        """Become the buffer of the model that is loading this one."""
-        caller.check_agreement(model, self._view_())
-        if isinstance(own := model.replay_buffer, SB3ReplayBuffer):
-            loaded, built = (
-                {"n_steps": b.n_steps, **b.buffer.sampler.settings()} for b in (self, own)
-            )
-            if loaded != built:
-                raise invalid("replay buffer", f"the model's settings, {built}", str(loaded))
+        """Check this buffer against the model that is loading it, and take its seed and envs."""
+        _check_agreement(model, self._view_())
+        own = model.replay_buffer
+        if isinstance(own, SB3ReplayBuffer):
+            if self._settings_() != own._settings_():
+                expected = f"the model's settings, {own._settings_()}"
+                raise invalid("replay buffer", expected, str(self._settings_()))
             own._follow_the_seed_()
             self.buffer.rng = restored(own.buffer.rng, self.buffer.rng, any_seed)
-            self.seeding = own.seeding
+            self.has_own_seed = own.has_own_seed
         if model.n_envs != self.n_envs:
             self._end_episodes_()
             self.n_envs = model.n_envs
@@ -294,12 +342,34 @@ class SB3ReplayBuffer(StockArrays):
             self.full = bool(filled)
         if model.action_space == self.action_space:
             self.action_space = model.action_space
-        self._episode_starts_ = model._last_episode_starts
+
+
+def _view_for(n_steps: Any, gamma: Any, model: OffPolicyAlgorithm | None) -> NStepParts | None:
+    """Fill in the model's `n_steps` and `gamma`. One step with no gamma needs no view."""
+    n_steps = check_count("n_steps", getattr(model, "n_steps", 1) if n_steps is None else n_steps)
+    view = None
+    if gamma is not None or n_steps > 1:
+        view = NStepParts(n_steps, model.gamma if model and gamma is None else gamma)
+    if model and model.replay_buffer is None:  # A second buffer, as for demonstrations, may differ.
+        _check_agreement(model, view)
+    return view
+
+
+def _check_agreement(model: OffPolicyAlgorithm, view: NStepParts | None) -> None:
+    """Refuse a view whose returns or discounts would override the model's settings."""
+    n_steps, remedy = view.n if view else 1, "Give the buffer and the model the same value."
+    if model.n_steps not in (1, n_steps):
+        raise invalid("n_steps", f"the model's {model.n_steps}", str(n_steps), remedy)
+    if view and view.gamma != model.gamma:
+        raise invalid("gamma", f"the model's {model.gamma}", str(view.gamma), remedy)
+    if model.optimize_memory_usage:  # With it, a second `learn` writes into the stock arrays.
+        remedy = "Pass `frames` in replay_buffer_kwargs: Frames(1) stores each observation once."
+        raise invalid("optimize_memory_usage", "False", "True", remedy)
 
 
 def _scratch_dir_of_the_loading_model(saved: str | None) -> str | None:
-    own = getattr(caller.model_in("load_replay_buffer"), "replay_buffer", None)
+    own = getattr(inputs.model_in("load_replay_buffer"), "replay_buffer", None)
     return (own.buffer.scratch_dir or saved) if isinstance(own, SB3ReplayBuffer) else saved
 
 
-RELOCATORS.append(_scratch_dir_of_the_loading_model)
+pickling.RELOCATORS.append(_scratch_dir_of_the_loading_model)

@@ -1,7 +1,5 @@
 """DQN with prioritized replay."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from typing import Any
@@ -10,12 +8,10 @@ import numpy as np
 import torch
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
-from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from rlparts import Frames, Prioritized
 from rlparts.integrations.sb3.buffer import SB3ReplayBuffer
-from rlparts.integrations.sb3.caller import comes_from_a_file
-from rlparts.integrations.sb3.settings import check_subclass
+from rlparts.integrations.sb3.inputs import check_subclass, comes_from_a_file
 from rlparts.validation import check_instance, check_number
 
 _STOCK_BUFFERS = buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer
@@ -40,7 +36,6 @@ class PrioritizedDQN(DQN):
 
     def __init__(self, *args: Any, final_beta: float = 1.0, **kwargs: Any) -> None:
         self.final_beta = check_number("final_beta", final_beta, 0, 1)
-        self.initial_beta = Prioritized().beta
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
@@ -60,7 +55,7 @@ class PrioritizedDQN(DQN):
         self.replay_buffer_kwargs = given
 
     def _leave_the_stock_buffer_(self) -> None:
-        """Say in the adapter's terms what a stock DQN's file says about its buffer."""
+        """Turn the buffer settings of a stock DQN's file into those of an `SB3ReplayBuffer`."""
         options = dict(self.replay_buffer_kwargs)
         if self.n_steps > 1:  # The stock model copied these two from its own settings.
             options = {k: v for k, v in options.items() if k not in ("n_steps", "gamma")}
@@ -85,23 +80,20 @@ class PrioritizedDQN(DQN):
         self.logger.record("train/beta", sampler.beta)
 
     def _learn_from_(self, replay: SB3ReplayBuffer, batch_size: int) -> float:
-        """Take one gradient step on the weighted Huber loss, and give that loss."""
-        batch = replay.sample_batch(batch_size, self._vec_normalize_env)
-        errors = self._td_errors_(batch.data)
-        replay.buffer.update_priorities(batch.ids, errors)
-        huber = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
-        loss: Any = (huber * batch.weights).mean()
-        self.policy.optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
-        self.policy.optimizer.step()
-        return float(loss.item())
-
-    def _td_errors_(self, rows: ReplayBufferSamples) -> torch.Tensor:
+        """Take one gradient step on the weighted Huber loss, and return that loss."""
+        rows, ids, weights = replay.sample_batch(batch_size, self._vec_normalize_env)
         discounts = self.gamma if rows.discounts is None else rows.discounts
         with torch.no_grad():
             bootstrap = self.q_net_target(rows.next_observations).amax(1, keepdim=True)
             bootstrap *= (1 - rows.dones) * discounts
         taken = self.q_net(rows.observations).gather(1, rows.actions.long())
-        errors: torch.Tensor = taken - (rows.rewards + bootstrap)
-        return errors
+        errors = taken - (rows.rewards + bootstrap)
+        replay.buffer.update_priorities(ids, errors)
+
+        huber = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
+        loss: Any = (huber * weights).mean()
+        self.policy.optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
+        self.policy.optimizer.step()
+        return float(loss.item())
