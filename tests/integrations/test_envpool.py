@@ -40,7 +40,10 @@ def assert_replays(steps, task, seed):
         obs = env.step(np.zeros(1, int))[0] if terminated or truncated else next_obs
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task",
+    ["CartPole-v1", pytest.param("Breakout-v5", marks=pytest.mark.slow), "MiniGrid-Empty-5x5-v0"],
+)
 @pytest.mark.parametrize("way", ["step", "subsets", "async step", "send and recv"])
 def test_each_stream_holds_what_its_env_gives_alone(task, way):
     buffer, rng = ByStream(1000), np.random.default_rng(0)
@@ -114,3 +117,14 @@ def test_a_pool_that_answers_for_all_takes_one_send_at_a_time():
     with pytest.raises(ValidationError, match="in flight"):
         envs.send(np.zeros(1, int), [1])
     assert envs.recv()[-1]["env_id"].tolist() == [0]
+
+
+def test_actions_can_name_their_envs_and_must_keep_their_form():
+    buffer = EpisodeBuffer(10)
+    envs = record(pool(count=2), buffer)
+    envs.reset()
+    envs.step({"action": np.int32([1]), "env_id": np.int32([1])}, extras=np.zeros((1, 2)))
+    assert len(buffer) == 1 and buffer[0].action == {"action": 1}
+    for extras in None, np.zeros((1, 1)):
+        with pytest.raises(ValidationError, match=r"^extras"):
+            envs.step({"action": np.int32([1])}, [0], extras=extras)

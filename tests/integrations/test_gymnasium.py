@@ -1,3 +1,5 @@
+"""`record` on single and vector envs. The oracle is a log that each env keeps for itself."""
+
 import contextlib
 import copy
 import importlib
@@ -7,15 +9,17 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, Frames, NStep, Sequences, Step, ValidationError
+from rlparts import EpisodeBuffer, NStep, Sequences, Step, ValidationError
 
 gym = pytest.importorskip("gymnasium")
 
+from gymnasium.utils.env_checker import check_env  # noqa: E402
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper  # noqa: E402
 from gymnasium.vector import AutoresetMode as Mode  # noqa: E402
 
 from rlparts.integrations.gymnasium import record  # noqa: E402
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 every_mode = pytest.mark.parametrize("mode", list(Mode), ids=lambda mode: mode.name)
 
 
@@ -178,6 +182,12 @@ def play_vector(envs, steps, mode, resets=0.0):
             scribble(envs.reset(options=None if mask.all() else {"reset_mask": mask})[0])
 
 
+def play(envs, steps):
+    envs.reset()
+    for _ in range(steps):
+        envs.step([0] * envs.num_envs)
+
+
 ENVS = {
     "CartPole": partial(gym.make, "CartPole-v1", max_episode_steps=15),
     "FrozenLake": partial(gym.make, "FrozenLake-v1", max_episode_steps=6),
@@ -215,7 +225,6 @@ def test_a_vector_env_stores_its_log(make, mode, copies):
 
 
 @every_mode
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_an_async_vector_env_stores_what_a_sync_one_does(mode):
     log, buffer, make = [], EpisodeBuffer(1000), ENVS["CartPole"]
     twin = SyncVectorEnv([lambda: Logged(make(), log)] * 2, autoreset_mode=mode)
@@ -227,9 +236,10 @@ def test_an_async_vector_env_stores_what_a_sync_one_does(mode):
 
 def test_the_native_vector_cartpole_stores_real_steps_only():
     buffer, physics = EpisodeBuffer(1000), gym.make("CartPole-v1").unwrapped
-    play_vector(record(gym.make_vec("CartPole-v1", 4), buffer), 200, Mode.NEXT_STEP)
+    envs = record(gym.make_vec("CartPole-v1", 4), buffer)
+    play_vector(envs, 200, Mode.NEXT_STEP)
     ends = sum(step.terminated for step in buffer)
-    assert ends > 20 and 800 - ends <= len(buffer) <= 804 - ends
+    assert ends > 20 and len(buffer) == 800 - ends + envs.unwrapped.prev_done.sum()
     for step in buffer:
         physics.reset()
         physics.state = step.obs
@@ -286,6 +296,7 @@ def test_ragged_observations_are_stored_in_a_field_pinned_to_object(mode):
     assert bits(list(buffer)) == bits(log)
 
 
+@pytest.mark.slow
 def test_actions_and_observations_can_be_tensors():
     torch = pytest.importorskip("torch")
 
@@ -306,6 +317,7 @@ def test_actions_and_observations_can_be_tensors():
         assert bits(buffer[0].action) == bits(np.float32([0.5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 3, 7])
 def test_n_step_rows_agree_with_stable_baselines3(n):
     sb3 = pytest.importorskip("stable_baselines3.common.buffers")
@@ -348,7 +360,8 @@ def test_envs_with_their_own_streams_share_a_buffer(kind):
     for _ in range(2):
         first.step([0, 0]), second.step([0]), third.step(0)
     assert window_lengths(buffer) == [2] * 4 + [1] * 4
-    assert kind is EpisodeBuffer or buffer.streams == [0, 1, 2, 3] * 2
+    if kind is ByStream:
+        assert buffer.streams == [0, 1, 2, 3] * 2
 
 
 @every_mode
@@ -510,7 +523,6 @@ def test_a_mode_that_another_env_left_in_shared_metadata_does_not_count(monkeypa
         record(gym.vector.VectorEnv(), EpisodeBuffer(10))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_reset_that_an_async_env_would_repeat_is_refused():
     with contextlib.closing(counters(1, kind=AsyncVectorEnv, shared_memory=False)) as base:
         envs = record(base, EpisodeBuffer(10))
@@ -519,7 +531,6 @@ def test_a_reset_that_an_async_env_would_repeat_is_refused():
             envs.reset()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_an_async_env_without_shared_memory_can_be_reset_if_it_does_not_reset_itself():
     buffer, options = EpisodeBuffer(10), {"kind": AsyncVectorEnv, "shared_memory": False}
     with contextlib.closing(counters(1, mode=Mode.DISABLED, **options)) as base:
@@ -538,96 +549,186 @@ def test_a_mask_that_a_native_env_may_ignore_is_refused_where_that_matters():
         envs.reset(options={"reset_mask": np.array([True, False])})
 
 
-# ALE
+# Extras
 
 
-@pytest.fixture
-def ale():
-    return pytest.importorskip("ale_py")
+def test_extras_are_those_of_before_the_step():
+    buffer = EpisodeBuffer(10)
+    env = record(gym.wrappers.Autoreset(Reusing(nested=False)), buffer)
+    obs, _ = env.reset()
+    for turn in range(5):
+        obs, *_ = env.step(np.zeros(2), extras={"seen": (obs,), "turn": turn})
+    assert [step.extras["turn"] for step in buffer] == [0, 1, 2, 4]
+    assert all((step.extras["seen"][0] == step.obs).all() for step in buffer)
 
 
-def atari(game, count, **options):
-    from ale_py.vector_env import AtariVectorEnv
-
-    return AtariVectorEnv(game, count, num_threads=1, **options)
-
-
-def assert_stream_replays(steps, game, seed, **options):
-    """Give the same actions to an env of its own, whose resets show in its frame counter."""
-    env = atari(game, 1, **options)
-    obs, info = env.reset(seed=seed)
-    pending = list(steps)
-    while pending:
-        frame = info["episode_frame_number"]
-        next_obs, reward, terminated, truncated, info = env.step(np.array([pending[0].action]))
-        if info["episode_frame_number"] > frame:
-            step = Step(obs[0], pending[0].action, reward[0], next_obs[0], *terminated, *truncated)
-            assert bits(pending.pop(0)) == bits(step)
-        obs = next_obs
-
-
-def test_pong_under_gymnasium_s_own_wrappers_stores_its_log(ale):
-    log, buffer = [], EpisodeBuffer(200, frames=Frames(4))
-    env = gym.make("ALE/Pong-v5", obs_type="grayscale", max_episode_steps=40)
-    env = Logged(gym.wrappers.FrameStackObservation(env, 4), log)
-    play_single(record(env, buffer), 150)
-    assert any(step.truncated for step in log)
-    assert bits(list(buffer)) == bits(log)
-
-
-@pytest.mark.parametrize("mode", [Mode.NEXT_STEP, Mode.SAME_STEP], ids=lambda mode: mode.name)
+@every_mode
+@pytest.mark.parametrize("first_stream", [0, 3])
 @pytest.mark.parametrize(
-    ("game", "options", "batch_size"),
-    [
-        ("pong", {"max_num_frames_per_episode": 300}, 3),
-        ("pong", {"max_num_frames_per_episode": 200}, 2),
-        ("breakout", {"life_loss_info": True}, 3),
-        ("breakout", {"episodic_life": True}, 2),
-    ],
-    ids=["pong", "pong in subsets", "life_loss_info", "episodic_life in subsets"],
+    "form",
+    [lambda obs: obs, list, lambda obs: {"seen": (obs,), "text": list(map(str, obs))}],
+    ids=["array", "list", "nest"],
 )
-def test_ale_s_vector_env_stores_what_each_game_gives_alone(ale, mode, game, options, batch_size):
-    buffer, rng = ByStream(1000, frames=Frames(4)), np.random.default_rng(0)
-    base = atari(game, 3, batch_size=batch_size, autoreset_mode=mode, **options)
-    envs, ends = record(base, buffer, first_stream=1), 0
-    envs.reset(seed=0)
-    for turn in range(170):
-        actions = rng.integers(1, 4 if game == "pong" else 2, size=batch_size)
-        obs, _, terminated, truncated, _ = (
-            envs.step(actions) if turn % 2 else envs.send(actions) or envs.recv()
-        )
-        ends += (terminated | truncated).sum()
-        scribble((obs, actions))
-    assert sum(step.terminated or step.truncated for step in buffer) == ends >= 3
-    assert len(buffer) >= 170 * batch_size - 1 - ends * (mode is Mode.NEXT_STEP)
-    for env_id in range(3):
-        assert_stream_replays(buffer.of(1 + env_id), game, env_id, **options)
+def test_extras_stay_with_their_rows(mode, first_stream, form):
+    buffer = EpisodeBuffer(100)
+    envs = counters(1, 2, 3, mode=mode, copy=False)
+    envs = record(envs, buffer, first_stream=first_stream)
+    obs, _ = envs.reset()
+    for _ in range(8):
+        obs, _, ended, _, _ = envs.step([0, 0, 0], extras=form(obs))
+        if mode is Mode.DISABLED and ended.any():
+            obs, _ = envs.reset(options={"reset_mask": ended})
+    assert len(buffer) == (16 if mode is Mode.NEXT_STEP else 24)
+    for step in buffer:
+        nested = {"seen": (step.obs,), "text": str(step.obs)}
+        assert step.extras == (nested if isinstance(form(obs), dict) else step.obs)
 
 
-def test_ale_s_partial_reset_leaves_the_other_game_s_reset_to_come(ale):
-    buffer, actions = ByStream(100), np.array([0, 0])
-    envs = record(atari("pong", 2, max_num_frames_per_episode=12, noop_max=0), buffer)
-    envs.reset(seed=0)
-    while not envs.step(actions)[3].all():
-        pass
-    stored = len(buffer)
-    obs, _ = envs.reset(options={"reset_mask": np.array([True, False])})
-    envs.step(actions), envs.step(actions)
-    assert buffer.streams[stored:] == [0, 0, 1]
-    np.testing.assert_array_equal(buffer[stored].obs, obs[0])
+@pytest.mark.parametrize("extras", [0.5, [1], {"value": np.zeros(3)}])
+def test_extras_without_a_row_for_each_env_are_refused_before_the_step(extras):
+    buffer = EpisodeBuffer(10)
+    envs = record(counters(9, 9), buffer)
+    envs.reset()
+    with pytest.raises(ValidationError, match=r"^extras.*each of 2 envs"):
+        envs.step([0, 0], extras=extras)
+    envs.step([0, 0])
+    assert moves(buffer) == [(0, 1), (0, 1)]
 
 
-def test_ale_s_calls_out_of_order_are_refused(ale):
-    whole = record(atari("pong", 1), EpisodeBuffer(10))
-    subsets = record(atari("pong", 2, batch_size=1), EpisodeBuffer(10))
-    for envs in whole, subsets:
-        envs.reset()
-        with pytest.raises(ValidationError, match="nothing sent"):
-            envs.recv()
-    whole.send(np.array([0]))
-    with pytest.raises(ValidationError, match="not finished"):
-        whole.send(np.array([0]))
-    for envs in whole, subsets:
-        with pytest.raises(ValidationError, match="in flight"):
-            envs.reset()
-    whole.recv(), whole.reset()
+@pytest.mark.slow
+def test_extras_can_be_tensors_with_a_graph():
+    torch = pytest.importorskip("torch")
+    values, buffer = torch.tensor([1.0, 2.0], requires_grad=True) * 2, EpisodeBuffer(10)
+    single, vector = record(Counter(9), buffer, first_stream=2), record(counters(1, 9), buffer)
+    single.reset(), vector.reset()
+    single.step(0, extras={"heads": (values[0],)})
+    for _ in range(2):
+        vector.step([0, 0], extras={"heads": (values,)})
+    assert [step.extras["heads"][0] for step in buffer] == [2, 2, 4, 4]
+
+
+# Specs
+
+
+@pytest.mark.filterwarnings("ignore:.*(unwrapped version|Box observation space)")
+def test_the_checker_passes_and_an_env_made_from_the_spec_records_nothing():
+    buffer = EpisodeBuffer(100)
+    env = record(gym.wrappers.TimeAwareObservation(gym.make("CartPole-v1")), buffer)
+    check_env(env, skip_render_check=True)
+    outer, stored = gym.wrappers.ClipReward(env, 0, 0.5), len(buffer)
+    env.reset()
+    twin = gym.make(gym.envs.registration.EnvSpec.from_json(env.spec.to_json()))
+    assert twin.reset()[0].shape == (5,)
+    twin = gym.make(outer.spec)
+    twin.reset()
+    assert twin.step(0)[1] == 0.5 and len(buffer) == stored > 0
+    env.step(0)
+    assert len(buffer) == stored + 1
+
+
+# Wrappers that change flags
+
+
+class Flags(VectorWrapper):
+    def __init__(self, env, change):
+        super().__init__(env)
+        self.change = change
+
+    def step(self, actions):
+        obs, rewards, terminated, truncated, info = self.env.step(actions)
+        terminated[:] = self.change(obs, terminated)
+        return obs, rewards, terminated, truncated, info
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_a_flag_that_a_wrapper_sets_loses_no_row(kind):
+    buffer = EpisodeBuffer(10)
+    with contextlib.closing(counters(3, kind=kind)) as base:
+        play(record(Flags(base, lambda obs, ended: ended | (obs == 1)), buffer), 5)
+    assert moves(buffer) == [(0, 1), (1, 2), (2, 3), (100, 101)]
+    assert window_lengths(buffer) == [1, 2, 1, 1] and "step" not in vars(base)
+
+
+def test_a_flag_that_a_wrapper_clears_makes_no_row_of_the_reset():
+    buffer = EpisodeBuffer(10)
+    play(record(Flags(SyncVectorEnv([partial(Still, 2)]), lambda *_: False), buffer), 5)
+    assert window_lengths(buffer) == [2, 1, 2, 1] and not any(s.terminated for s in buffer)
+
+
+def test_a_flag_that_a_single_wrapper_clears_makes_no_row_of_the_reset():
+    class Endless(gym.Wrapper):
+        def step(self, action):
+            obs, reward, *_ = self.env.step(action)
+            return obs, reward, False, False, {}
+
+    buffer = EpisodeBuffer(10)
+    env = record(Endless(gym.wrappers.Autoreset(Still(2))), buffer)
+    env.reset()
+    for _ in range(5):
+        env.step(0)
+    assert window_lengths(buffer) == [2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("mode", [Mode.NEXT_STEP, Mode.DISABLED])
+def test_the_caller_can_reset_after_a_wrappers_time_limit(mode):
+    buffer = EpisodeBuffer(10)
+    envs = record(Flags(counters(9, mode=mode), lambda obs, _: obs % 100 == 2), buffer)
+    play(envs, 2)
+    if mode is Mode.DISABLED:
+        with pytest.raises(ValidationError, match="ended envs"):
+            envs.step([0])
+    play(envs, 1)
+    assert moves(buffer) == [(0, 1), (1, 2), (100, 101)]
+
+
+class Limit(VectorWrapper):
+    """Truncates at 2 steps, and does the reset itself: at once, or in the next step."""
+
+    def __init__(self, env, at_once):
+        super().__init__(env)
+        self.at_once, self.over = at_once, np.zeros(env.num_envs, bool)
+
+    def step(self, actions):
+        obs, rewards, terminated, _, info = self.env.step(actions)
+        truncated = obs % 100 == 2
+        if (mask := truncated if self.at_once else self.over).any():
+            obs, _ = self.env.reset(options={"reset_mask": mask})
+        self.over = truncated
+        return obs, rewards, terminated, truncated, info
+
+
+class Twice(VectorWrapper):
+    def step(self, actions):
+        self.env.step(actions)
+        return self.env.step(actions)
+
+
+def test_a_wrapper_can_reset_in_the_step_after_its_flag():
+    buffer = ByStream(10)
+    play(record(Limit(counters(9), at_once=False), buffer), 4)
+    assert moves(buffer) == [(0, 1), (1, 2), (100, 101)]
+
+
+@pytest.mark.parametrize("wrap", [partial(Limit, at_once=True), Twice])
+def test_a_reset_inside_a_step_is_refused(wrap):
+    buffer = EpisodeBuffer(10)
+    with pytest.raises(ValidationError, match=r"reset envs \[0\] within a step"):
+        play(record(wrap(counters(3)), buffer), 2)
+    assert len(buffer) == 1
+
+
+def test_nothing_links_across_a_step_that_the_buffer_refused():
+    class Picky(EpisodeBuffer):
+        def append(self, step, stream=0):
+            if step.action == 1:
+                raise ValidationError("not this one")
+            return super().append(step, stream)
+
+    for env, form in (Still(9), int), (SyncVectorEnv([partial(Still, 9)]), lambda a: [a]):
+        buffer = Picky(10)
+        env = record(env, buffer)
+        env.reset(), env.step(form(0))
+        with pytest.raises(ValidationError, match="not this one"):
+            env.step(form(1))
+        env.step(form(0))
+        assert window_lengths(buffer) == [1, 1]

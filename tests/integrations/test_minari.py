@@ -107,6 +107,7 @@ def test_extras_frames_and_the_env_come_back():
     assert dataset.storage.metadata["author"] == {"a test"}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*is set to None", "ignore::ResourceWarning")
 def test_a_data_set_of_minaris_own_collector_holds_what_record_stores():
     pytest.importorskip("jax")
@@ -276,7 +277,12 @@ def test_a_taken_id_and_a_small_buffer_are_refused():
 
 @pytest.mark.parametrize(
     ("length", "progress", "shown"),
-    [(3, None, False), (3, True, True), (100_000, None, True), (100_000, False, False)],
+    [
+        (3, None, False),
+        (3, True, True),
+        pytest.param(100_000, None, True, marks=pytest.mark.slow),
+        pytest.param(100_000, False, False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_large_data_set_has_a_progress_bar(length, progress, shown, capsys):
     export(counting(length), ID, Counter(), progress=progress)

@@ -1,4 +1,4 @@
-"""Recorders that earlier releases pickled. Each has made two steps, into a 3-step buffer."""
+"""Pickled recorders. Each in tests/saved/ has made two steps, into a 3-step buffer."""
 
 import pickle
 from pathlib import Path
@@ -11,7 +11,7 @@ pytest.importorskip("gymnasium")
 from tests.integrations.test_gymnasium import moves
 
 SAVED = Path(__file__).parent.parent / "saved"
-pytestmark = pytest.mark.parametrize("version", [1, 2])
+every_version = pytest.mark.parametrize("version", [1, 2])
 
 
 def opened(version, name):
@@ -23,6 +23,7 @@ def returns(buffer):
     return buffer.get(np.arange(len(buffer))).reward.tolist()
 
 
+@every_version
 def test_a_single_env_goes_on_with_its_episode_on_its_stream(version):
     """It is a `Counter(3)` on stream 1."""
     env, buffer = opened(version, "single")
@@ -31,6 +32,7 @@ def test_a_single_env_goes_on_with_its_episode_on_its_stream(version):
     assert returns(buffer) == [1.75, 1.5, 1, 1]
 
 
+@every_version
 @pytest.mark.parametrize(
     ("mode", "later", "expected"),
     [
@@ -48,3 +50,13 @@ def test_a_vector_env_goes_on_from_an_end_and_from_an_open_episode(version, mode
     envs.step([0, 0]), envs.step([0, 0]), envs.reset(), envs.close()
     assert moves(buffer) == [(0, 1), (0, 1), (1, 2), (1, 2), *later]
     assert returns(buffer) == expected
+
+
+@every_version
+@pytest.mark.parametrize("name", ["single", "NextStep", "SameStep"])
+def test_a_new_pickle_names_no_helper_class(version, name):
+    env, _ = opened(version, name)
+    env.step(0 if name == "single" else [0, 0])
+    data = pickle.dumps(env)
+    assert b"Copier" not in data and b"Namespace" not in data and b"older_formats" not in data
+    assert moves(pickle.loads(data)._buffer) == moves(env._buffer)

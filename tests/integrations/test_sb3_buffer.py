@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from rlparts import (
+    Bits,
     EpisodeBuffer,
     Frames,
     Hindsight,
@@ -40,6 +41,23 @@ SPACES = {
     "dict": (DICT, BOX),
 }
 THREE_STEPS = {"n_steps": 3, "gamma": 0.9}
+
+
+class Blank(gym.Env):
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 1.0, False, False, {}
+
+
+class Counting(Blank):
+    """It shows 0 after a reset, and 1 after a step."""
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1.0, False, False, {}
 
 
 class RandomEnv(gym.Env):
@@ -345,3 +363,68 @@ def test_a_pickle_holds_public_state_alone_and_goes_on_where_it_stopped(calls):
         loaded.add(*call)
     assert (loaded.n_steps, loaded.gamma) == (3, 0.9)
     assert_same(loaded.sample(64), filled(calls, seed=0, **THREE_STEPS).sample(64))
+
+
+def test_a_spec_changes_how_a_field_is_kept_and_not_its_values():
+    calls, _ = rollout(DICT, BOX, 4)
+    for spec in {"obs.bits": Bits()}, {"obs": {"bits": Bits()}}:
+        assert_same(every_row(calls, (DICT, BOX), spec=spec), every_row(calls, (DICT, BOX)))
+
+
+def test_each_part_of_a_batch_has_old_and_new_rows():
+    replay = SB3ReplayBuffer(1000, spaces.Discrete(1001), spaces.Discrete(2), "cpu", seed=0)
+    for k in range(1000):
+        replay.add(k, k + 1, 0, 0, False, [{}])
+    assert (abs(replay.sample(1024).observations.reshape(4, -1).float().mean(1) - 500) < 80).all()
+
+
+# Scripts with no model
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_cleanrl_script_cannot_store_resets_as_transitions(task, mode):
+    def script():
+        wrappers, options = [gym.wrappers.RecordEpisodeStatistics], {"autoreset_mode": mode}
+        envs = gym.make_vec(task, 2, "sync", options, wrappers, max_episode_steps=30)
+        replay = SB3ReplayBuffer(
+            999, envs.single_observation_space, envs.single_action_space, n_envs=2
+        )
+        obs, _ = envs.reset(seed=0)
+        for _ in range(100):
+            actions = envs.action_space.sample()
+            next_obs, rewards, terminated, _, infos = envs.step(actions)
+            replay.add(obs, next_obs, actions, rewards, terminated, infos)
+            obs = next_obs
+        return replay.size()
+
+    if mode == "SameStep":
+        assert script() == 100
+    else:
+        with pytest.raises(ValidationError, match=r"the reset of env.*SameStep"):
+            script()
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize("mode", ["SameStep", "Disabled"])
+@pytest.mark.parametrize("make", [Blank, Counting])
+def test_a_script_that_passes_no_truncations_still_ends_its_short_episodes(make, mode, n_envs):
+    def limited():
+        env = gym.wrappers.TimeLimit(make(), 2)
+        return gym.wrappers.RecordEpisodeStatistics(env) if mode == "Disabled" else env
+
+    envs = gym.vector.SyncVectorEnv([limited] * n_envs, autoreset_mode=mode)
+    pair = envs.single_observation_space, envs.single_action_space
+    replay = SB3ReplayBuffer(
+        99, *pair, n_envs=n_envs, handle_timeout_termination=False, **THREE_STEPS
+    )
+    obs, _ = envs.reset(seed=0)
+    for _ in range(40):
+        actions = envs.action_space.sample()
+        next_obs, rewards, terminated, truncated, infos = envs.step(actions)
+        final = np.stack(infos.get("final_obs", next_obs))
+        replay.add(obs, final, actions, rewards, terminated, infos)
+        obs = envs.reset()[0] if mode == "Disabled" and truncated.any() else next_obs
+    lengths = replay.buffer.get(np.arange(40 * n_envs)).mask.sum(1)
+    assert lengths.reshape(40, n_envs).T.tolist() == [[2, 1] * 20] * n_envs
+    assert not replay.sample(64).dones.any() and not replay.dones.any()

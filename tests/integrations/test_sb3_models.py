@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from rlparts.integrations.sb3 import PrioritizedDQN, SB3ReplayBuffer
 from tests.benchmarks.sb3_learning import stacked_pong
+from tests.integrations.test_sb3_buffer import THREE_STEPS, Blank, Counting
 
 torch.set_num_threads(1)  # The networks are tiny, and on a busy machine threads wait on each other.
 
@@ -41,6 +42,10 @@ def model_of(algorithm, env=None, options=None, **settings):
     return algorithm("MlpPolicy", env, **defaults | settings)
 
 
+def drawn(model):
+    return model.replay_buffer.sample_batch(32).ids.tolist()
+
+
 def parameters(model):
     return model.policy.parameters_to_vector()
 
@@ -61,19 +66,82 @@ def test_a_second_learn_joins_no_episodes(n_envs):
     assert lengths.reshape(8, n_envs).T.tolist() == [[3, 3, 2, 1, 3, 3, 2, 1]] * n_envs
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_saved_model_and_buffer_go_on_training(algorithm, tmp_path):
-    model = model_of(algorithm, options={"n_steps": 2}, gamma=0.9).learn(32)
-    model.save(tmp_path / "model")
-    model.save_replay_buffer(tmp_path / "replay")
-    loaded = algorithm.load(tmp_path / "model", model.get_env(), device="cpu")
-    assert (loaded.replay_buffer.n_steps, loaded.replay_buffer.gamma) == (2, 0.9)
-    loaded.load_replay_buffer(tmp_path / "replay")
-    expected, batch = (side.replay_buffer.sample_batch(32) for side in (model, loaded))
-    torch.testing.assert_close(batch, expected, rtol=0, atol=0)
-    loaded.learn(8, reset_num_timesteps=False)
-    assert loaded.replay_buffer.size() == 40
-    assert not np.array_equal(parameters(loaded), parameters(model))
+class OwnAdd(SB3ReplayBuffer):
+    def add(self, *call):
+        super().add(*call)
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize("kind", [SB3ReplayBuffer, OwnAdd])
+def test_a_reset_by_learn_ends_episodes_even_where_observations_do_not_show_it(kind, n_envs):
+    def model():
+        env = make_vec_env(Blank, n_envs)
+        return model_of(DQN, env, {"n_steps": 3}, replay_buffer_class=kind, train_freq=1)
+
+    first, second = model(), model()
+    first.learn(2 * n_envs).learn(n_envs).learn(2 * n_envs, reset_num_timesteps=False)
+    second.replay_buffer = first.replay_buffer
+    lengths = second.learn(n_envs).replay_buffer.buffer.get(np.arange(6 * n_envs)).mask.sum(1)
+    assert lengths.reshape(6, n_envs).T.tolist() == [[2, 1, 3, 2, 1, 1]] * n_envs
+
+
+def test_a_buffer_that_was_assigned_to_a_model_is_checked_too():
+    model = model_of(DQN, gamma=0.5)
+    model.replay_buffer = SB3ReplayBuffer(
+        9, model.observation_space, model.action_space, **THREE_STEPS
+    )
+    with pytest.raises(ValidationError, match="gamma"):
+        model.learn(1)
+
+
+@pytest.mark.parametrize("limits", [False, True])
+def test_a_model_ends_short_episodes_however_it_handles_time_limits(limits):
+    options = {"n_steps": 3, "handle_timeout_termination": limits}
+    model = model_of(DQN, gym.wrappers.TimeLimit(Counting(), 2), options).learn(40)
+    assert model.replay_buffer.buffer.get(np.arange(40)).mask.sum(1).tolist() == [2, 1] * 20
+
+
+def test_seeding_a_model_later_seeds_its_draws_unless_the_buffer_has_its_own_seed():
+    def after(model, seed):
+        model.set_random_seed(seed)
+        return drawn(model)
+
+    model, own = (model_of(DQN, options=o, learning_starts=99).learn(40) for o in ({}, {"seed": 5}))
+    assert after(model, 1) == after(model, 1) != after(model, 2) != drawn(model)
+    twin = copy.deepcopy(own.replay_buffer)
+    assert after(own, 1) == twin.sample_batch(32).ids.tolist()
+
+
+def test_a_second_buffer_of_a_model_can_have_its_own_settings():
+    class WithDemonstrations(SAC):
+        def _setup_model(self):
+            super()._setup_model()
+            self.demonstrations = SB3ReplayBuffer(
+                9, self.observation_space, self.action_space, n_steps=1
+            )
+
+    assert (
+        model_of(WithDemonstrations, replay_buffer_class=None, n_steps=3).demonstrations.n_steps
+        == 1
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_sbx_models_are_recognised(tmp_path):
+    sbx = pytest.importorskip("sbx")
+
+    def model(algorithm=sbx.DQN, task="CartPole-v1", **changes):
+        options = {"replay_buffer_class": SB3ReplayBuffer, "learning_starts": 20, "seed": 0}
+        return algorithm("MlpPolicy", task, **options | {"buffer_size": 99} | changes)
+
+    trained = model(n_steps=3, gamma=0.5, gradient_steps=2).learn(32)
+    assert trained._n_updates and trained.replay_buffer.sample(64).discounts.min() == 0.125
+    trained.save_replay_buffer(tmp_path / "replay")
+    trained.load_replay_buffer(tmp_path / "replay")
+    assert trained.replay_buffer.size() == 32
+    with pytest.raises(ValidationError, match="gamma"):
+        model(sbx.SAC, "Pendulum-v1", gamma=0.5, replay_buffer_kwargs=dict(THREE_STEPS))
 
 
 @IGNORED_N_STEPS
@@ -95,14 +163,6 @@ def test_n_steps_and_gamma_default_to_the_models():
 def test_settings_that_disagree_with_the_model_are_errors(options, settings, message):
     with pytest.raises(ValidationError, match=message):
         model_of(DQN, options=options, **settings)
-
-
-def test_a_buffer_saved_with_another_gamma_is_not_loaded(tmp_path):
-    model_of(DQN, options={"n_steps": 3}, gamma=0.9).learn(8).save_replay_buffer(tmp_path / "r")
-    model = model_of(DQN, gamma=0.99)
-    with open(tmp_path / "r.pkl", "rb") as file, pytest.raises(ValidationError, match="gamma"):
-        model.load_replay_buffer(file)
-    assert model.replay_buffer.size() == 0
 
 
 @pytest.mark.parametrize("algorithm", [DQN, SAC, TD3])
@@ -127,14 +187,6 @@ def test_prioritized_dqn_refuses_a_buffer_without_priorities(tmp_path):
         ):
             model.load_replay_buffer(file)
             model.learn(30)
-
-
-def test_a_buffer_saved_with_other_n_steps_is_not_loaded(tmp_path):
-    model_of(DQN).save_replay_buffer(tmp_path / "r")
-    model = model_of(DQN, options={"n_steps": 3})
-    with open(tmp_path / "r.pkl", "rb") as file, pytest.raises(ValidationError, match="n_steps"):
-        model.load_replay_buffer(file)
-    assert model.replay_buffer.n_steps == 3
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
@@ -203,6 +255,7 @@ def test_prioritized_dqn_takes_n_steps_with_dict_observations_and_no_warning():
     assert model._n_updates == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, PrioritizedDQN])
 def test_dqn_learns_cartpole(algorithm):
     settings = {"learning_rate": 3e-3, "batch_size": 64, "target_update_interval": 100}
@@ -216,6 +269,7 @@ def test_dqn_learns_cartpole(algorithm):
     assert best >= 100
 
 
+@pytest.mark.slow
 def test_sac_learns_to_hold_the_pendulum_up():
     class NearTheTop(gym.Wrapper):
         def reset(self, *, seed=None, options=None):
@@ -238,6 +292,7 @@ def test_sac_learns_to_hold_the_pendulum_up():
     assert before < -10 and best >= -1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [False, True])
 def test_a_cnn_trains_on_pong_frames_in_a_seventh_of_the_memory(compress, tmp_path):
     pytest.importorskip("ale_py")

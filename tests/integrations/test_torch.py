@@ -115,7 +115,7 @@ def test_other_containers_numbers_and_objects():
 def test_arrays_that_torch_cannot_share_are_copied(array):
     tensor = to_torch(array)
     assert tensor.tolist() == array.tolist()
-    assert array.flags.writeable or not np.shares_memory(tensor.numpy(), array)
+    assert not np.shares_memory(tensor.numpy(), array)
 
 
 def test_a_strided_float16_array_is_shared():
