@@ -82,6 +82,7 @@ def recorder(state: State) -> tuple[State, bool]:
     state = dict(state)
     if "_ended" in state:  # A vector recorder of format 1.
         ended = state.pop("_ended")
+        state["_pending"] = ended.copy()
         state["_waiting"] = ended if ended.any() else None
     if "_watch" in state:  # One of format 2.
         watch = state.pop("_watch")

@@ -74,8 +74,9 @@ class StockArrays(ReplayBuffer):
         return ids
 
     def _positions_of_(self, ids: Array) -> Array:
-        offsets: Array = (ids - self.buffer.stored_ids().stop) // self.n_envs
-        return (self.pos + offsets) % self.buffer_size
+        offsets = (ids - self.buffer.stored_ids().stop) // self.n_envs
+        positions: Array = (self.pos + offsets) % self.buffer_size
+        return positions
 
 
 @attrs.frozen

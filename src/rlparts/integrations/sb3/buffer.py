@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import sys
 from typing import Any, NamedTuple
 
 import attrs
@@ -169,7 +170,7 @@ class SB3ReplayBuffer(StockArrays):
         """
         limits = self.handle_timeout_termination
         step = self._reader_.read(obs, next_obs, action, reward, done, infos, limits)
-        model = inputs.model_that_adds()
+        model = inputs.model_that_adds(sys._getframe(1))
         if model and model._last_episode_starts is not self._episode_starts_:
             _check_agreement(model, self._view_())
             self._end_episodes_()

@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ from rlparts.validation import (
     invalid,
 )
 
+_ARGUMENTS = "obs", "next_obs", "action", "reward", "done"
+_BOOL = np.dtype(bool)
 _TIME_LIMIT = "TimeLimit.truncated"
 
 
@@ -49,9 +52,8 @@ def model_in(method: str) -> OffPolicyAlgorithm | None:
     return None
 
 
-def model_that_adds() -> OffPolicyAlgorithm | None:
-    """Return the model that called the caller, `add`. This is quick enough for each step."""
-    frame: Any = sys._getframe(1)
+def model_that_adds(frame: FrameType | None) -> OffPolicyAlgorithm | None:
+    """Return the model that called `add`, given that caller's frame. It is quick."""
     while frame and frame.f_code.co_name == "add":
         frame = frame.f_back
     if frame and frame.f_code.co_name == "_store_transition":
@@ -138,8 +140,8 @@ class StepReader:
 
     def __init__(self, obs_space: Space[Any], action_space: Space[Any], n_envs: int) -> None:
         self._n_envs = n_envs
-        self._obs_shape = self._shape_for(obs_space)
-        self._action_shape = self._shape_for(action_space)
+        obs, each = self._shape_for(obs_space), (n_envs,)
+        self._shapes = obs, obs, self._shape_for(action_space), each, each
         # By env, the last `next_obs` of those that ended at the last call with no sign of a reset.
         self.final_obs: dict[int, list[Any]] = {}
 
@@ -155,13 +157,18 @@ class StepReader:
 
         With `limits`, an end at a time limit is `truncated`. All other ends are `terminated`.
         """
-        each = (self._n_envs,)
-        obs = _in_shape("obs", obs, self._obs_shape)
-        next_obs = _in_shape("next_obs", next_obs, self._obs_shape)
-        action = _in_shape("action", action, self._action_shape)
-        reward = _in_shape("reward", reward, each)
-        done = _in_shape("done", done, each)
-        if done.dtype.kind != "b":
+        try:  # A model's arrays need no reshaping, and one comparison shows that.
+            if isinstance(obs, dict):
+                before, after = _shapes_in(obs), _shapes_in(next_obs)
+            else:
+                before, after = obs.shape, next_obs.shape
+            shapes = before, after, action.shape, reward.shape, done.shape
+            ready = shapes == self._shapes and done.dtype is _BOOL
+        except AttributeError:
+            ready = False
+        if not ready:
+            given = obs, next_obs, action, reward, done
+            obs, next_obs, action, reward, done = map(_in_shape, _ARGUMENTS, given, self._shapes)
             done = as_mask("done", done)
         timeouts: Any = self._timeouts(infos) if limits else False
         if type(infos) is dict:
@@ -169,11 +176,13 @@ class StepReader:
         if self._n_envs > 1:
             terminated = done if timeouts is False else done & ~timeouts
             return Step(obs, action, reward, next_obs, terminated, timeouts)
+        if isinstance(obs, dict):
+            obs, next_obs = _first_row_in(obs), _first_row_in(next_obs)
+        else:
+            obs, next_obs = obs[0], next_obs[0]
         truncated = timeouts is not False and timeouts.item()
         terminated = done.item() and not truncated
-        return Step(
-            _row(obs, 0), action[0], reward.item(), _row(next_obs, 0), terminated, truncated
-        )
+        return Step(obs, action[0], reward.item(), next_obs, terminated, truncated)
 
     def _timeouts(self, infos: Any) -> Any:
         """Return a mask of the envs that reached their time limit, or False if none did."""
@@ -200,17 +209,20 @@ class StepReader:
 
         Such a row leaves from the final observation to another, with no reward and no end.
         """
-        for env, final in self.final_obs.items():
-            is_blank = reward[env] == 0 and not done[env]
-            if is_blank and _values(obs, env) == final != _values(next_obs, env):
-                got = f"the reset of env {env}, which Gymnasium gives as a row after an end"
-                remedy = 'Make the envs with autoreset_mode="SameStep", or use `record`.'
-                raise invalid("add", "a transition", got, remedy)
-        self.final_obs = {}
-        if "final_obs" not in infos and "final_info" not in infos:
-            # CleanRL passes no truncations, but its RecordEpisodeStatistics marks every end.
-            for env in np.asarray(infos.get("_episode", done)).ravel().nonzero()[0].tolist():
-                self.final_obs[env] = _values(next_obs, env)
+        if self.final_obs:
+            for env, final in self.final_obs.items():
+                is_blank = reward[env] == 0 and not done[env]
+                if is_blank and _values(obs, env) == final != _values(next_obs, env):
+                    got = f"the reset of env {env}, which Gymnasium gives as a row after an end"
+                    remedy = 'Make the envs with autoreset_mode="SameStep", or use `record`.'
+                    raise invalid("add", "a transition", got, remedy)
+            self.final_obs = {}
+        if "final_obs" in infos or "final_info" in infos:
+            return
+        # CleanRL passes no truncations, but its RecordEpisodeStatistics marks every end.
+        ends = infos.get("_episode", done)
+        if np.count_nonzero(ends):
+            self.final_obs = {env: _values(next_obs, env) for env in np.flatnonzero(ends).tolist()}
 
     def cut_short(self, infos: dict[str, Any], terminated: Any) -> Any:
         """Return the envs that are not terminated, although a mask in `infos` says they ended."""
@@ -222,8 +234,6 @@ class StepReader:
 
 def _in_shape(name: str, value: Any, shape: Any) -> Any:
     """Return an array of this `[n_envs, ...]` shape, or a dict of them for a dict of shapes."""
-    if type(value) is np.ndarray and value.shape == shape:
-        return value
     if isinstance(shape, dict):
         if check_instance(name, value, Mapping).keys() != shape.keys():
             raise invalid(name, f"the keys {list(shape)}", str(list(value)))
@@ -236,10 +246,16 @@ def _in_shape(name: str, value: Any, shape: Any) -> Any:
     return check_shape(name, array, shape, f"The first axis is for the {shape[0]} envs.")
 
 
-def _row(obs: Any, env: int) -> Any:
-    return {key: part[env] for key, part in obs.items()} if type(obs) is dict else obs[env]
+def _shapes_in(obs: dict[str, Any]) -> dict[str, Any]:
+    return {key: part.shape for key, part in obs.items()}
 
 
-def _values(obs: Any, env: int) -> list[Any]:
+def _first_row_in(obs: dict[str, Any]) -> dict[str, Any]:
+    return {key: part[0] for key, part in obs.items()}
+
+
+def _values(obs: Any, env: int) -> Any:
     """Return a copy of one env's observation that `==` can compare."""
-    return [part[env].tolist() for part in (obs.values() if type(obs) is dict else [obs])]
+    if isinstance(obs, dict):
+        return {key: part[env].tolist() for key, part in obs.items()}
+    return obs[env].tolist()
