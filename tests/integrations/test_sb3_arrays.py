@@ -1,12 +1,8 @@
 """The stock `[buffer_size, n_envs, ...]` arrays, as callbacks read them."""
 
 import copy
-import os
 import pickle
-import shutil
 import tracemalloc
-from pathlib import Path
-
 from unittest import mock
 
 import numpy as np
@@ -15,34 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from rlparts import Bits, EpisodeBuffer, Frames, Hindsight, Prioritized, ValidationError
+from rlparts import EpisodeBuffer, Frames, ValidationError
 
 pytest.importorskip("stable_baselines3")
-import gymnasium as gym
-import torch
 from gymnasium import spaces
-from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import buffers
-from stable_baselines3.common.env_util import make_vec_env
 
 from rlparts.integrations import sb3
-from rlparts.integrations.sb3 import PrioritizedDQN, SB3ReplayBuffer
+from rlparts.integrations.sb3 import SB3ReplayBuffer
 from rlparts.integrations.sb3.arrays import LazyArray
 from tests.integrations.test_sb3_buffer import (
-    BOX,
-    DICT,
     SPACES,
     THREE_STEPS,
-    assert_same,
-    every_row,
     filled,
     rollout,
 )
-from tests.integrations.test_sb3_models import model_of, parameters
 
 ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "timeouts"
-
-
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -149,5 +134,3 @@ def test_reading_an_array_assigns_no_view_and_passes_an_overridden_get_by():
     replay = filled(calls, buffer_class=Watchful, **THREE_STEPS)
     assigned.clear()
     assert replay.rewards.any() and assigned == []
-
-
