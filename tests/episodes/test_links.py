@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Hindsight, NStep, Sequences, Step, ValidationError
-from tests.episodes.oracle import EpisodeOracle, stack
 from tests.episodes.test_episodes import step
 from tests.episodes.test_sequences import walk
 from tests.episodes.test_state_machine import Overriding
-from tests.helpers import filled, snapshot
+from tests.helpers import assert_exact, filled, snapshot, stack
+from tests.machines import pick
+from tests.oracle import EpisodeOracle
 from tests.replay.documented import ReturnsToEnd
-from tests.replay.oracle import assert_exact, pick
 
 THREE_STEPS = NStep(3, gamma=0.5)
 

@@ -4,11 +4,12 @@ import pickle
 
 import numpy as np
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from rlparts import EpisodeBuffer, NStep, Sequences, Step, Uniform, ValidationError
-from tests.episodes.oracle import EpisodeOracle, stack
-from tests.replay.oracle import exact, pick, rounds, run_a_round
+from tests.helpers import exact, stack
+from tests.machines import check_valid, pick, rounds, run_a_round
+from tests.oracle import EpisodeOracle
 
 VIEWS = [NStep(3, 0.5), NStep(3, 0.5), Sequences(3, pad=False), Sequences(2, before=1, stride=2)]
 CHANCES_OF_A_READ = [0, 0.1, 0.5, 1]
@@ -84,6 +85,11 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def carry_on_in_a_copy(self):
         self.buffers[2] = pickle.loads(pickle.dumps(self.buffers[2]))
+
+    @invariant()
+    def is_valid(self):
+        for buffer in self.buffers:
+            check_valid(buffer)
 
     def compare(self):
         if self.rng.random() < 0.5:

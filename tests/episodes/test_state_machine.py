@@ -23,19 +23,10 @@ from rlparts import (
     Step,
     ValidationError,
 )
-from tests.episodes.oracle import WHOLE_EPISODES, EpisodeOracle, at_path, stack, tree_map
+from tests.helpers import assert_exact, at_path, exact, stack, tree_map
+from tests.machines import SAMPLERS, Epoch, check_valid, pick, rounds, run_a_round, wrapped
+from tests.oracle import WHOLE_EPISODES, EpisodeOracle, priorities_of
 from tests.replay.documented import AsBytes, ReturnsToEnd
-from tests.replay.oracle import (
-    SAMPLERS,
-    Epoch,
-    assert_exact,
-    exact,
-    pick,
-    priorities_of,
-    rounds,
-    run_a_round,
-    wrapped,
-)
 
 # How three frames make a stack, the shape of a frame, and the axis that `Frames` is told.
 STACKINGS = [
@@ -516,6 +507,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def reads_as_the_oracle_says(self):
+        check_valid(self.buffer)
         assert self.buffer.stored_ids() == self.oracle.ids
         if self.rng.random() < self.chance_of_a_read:
             checks = [self.check_draws, self.check_get, self.check_stats]

@@ -17,19 +17,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from rlparts import Bits, Compressed, ReplayBuffer, Sparse, ValidationError
-from tests.helpers import snapshot
+from tests.helpers import assert_exact, snapshot
+from tests.machines import SAMPLERS, Epoch, check_valid, pick, rounds, run_a_round, wrapped
+from tests.oracle import Oracle, priorities_of
 from tests.replay.documented import AsBytes
-from tests.replay.oracle import (
-    SAMPLERS,
-    Epoch,
-    Oracle,
-    assert_exact,
-    pick,
-    priorities_of,
-    rounds,
-    run_a_round,
-    wrapped,
-)
 from tests.replay.test_subclassing import Counting
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -376,6 +367,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def holds_the_rows(self):
+        check_valid(self.buffer)
         self.assert_rows(self.buffer, self.oracle.ids)
         if self.rng.random() < 0.5:  # Priorities wait for a read, so not after every call.
             self.oracle.check_ids_and_priorities(self.buffer)

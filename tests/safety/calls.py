@@ -1,6 +1,6 @@
 """Every call that changes a buffer, and the check of what it may leave when it is interrupted.
 
-Each function in `CALLS` gets a `World` ready, and gives the call and the model after it.
+Each function in `CALLS` gets a `World` ready, and gives the call and the history after it.
 """
 
 import contextlib
@@ -12,25 +12,25 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.safety.oracle import CAPACITY, Model, fingerprint, lock_is_free, stacked
+from tests.safety.kinds import CAPACITY, History, fingerprint, lock_is_free, stacked
 
 
 class Call(NamedTuple):
     run: Callable[[], object]
-    after: Model
+    after: History
     appends: bool = False
 
 
 class World:
-    """A buffer, and the model of what it holds."""
+    """A buffer, and the history of what it holds."""
 
     def __init__(self, kind, folder):
         self.kind, self.folder = kind, folder
-        self.buffer, self.model = kind.new(folder), Model()
+        self.buffer, self.history = kind.new(folder), History()
 
     def do(self, call):
         call.run()
-        self.model = call.after
+        self.history = call.after
 
     def fill(self):
         """Wrap around once, and leave some rows that no read has caught up with."""
@@ -47,35 +47,35 @@ def _options(world, entries, priority, **streams):
 
 
 def _appending(world, run, entries, priority=None):
-    model = world.model
+    history = world.history
     if priority is not None:
         entries = [entry._replace(priority=priority) for entry in entries]
-        model = model._replace(highest=max(model.highest, priority))
-    return Call(run, model.plus(entries), appends=True)
+        history = history._replace(highest=max(history.highest, priority))
+    return Call(run, history.plus(entries), appends=True)
 
 
 def append(world, stream=0, **fields):
-    entries = world.model.next_entries([stream], **fields)
+    entries = world.history.next_entries([stream], **fields)
     row, options = world.kind.row(entries[0]), _options(world, entries, None, stream=stream)
     return _appending(world, functools.partial(world.buffer.append, row, **options), entries)
 
 
 def append_batch(world, streams=(0, 1), priority=None, **fields):
-    entries = world.model.next_entries(streams, **fields)
+    entries = world.history.next_entries(streams, **fields)
     batch, options = world.kind.batch(entries), _options(world, entries, priority, streams=streams)
     run = functools.partial(world.buffer.append_batch, batch, **options)
     return _appending(world, run, entries, priority)
 
 
 def extend(world, priority=0.5):
-    entries = world.model.next_entries([0, 0])
+    entries = world.history.next_entries([0, 0])
     rows, options = map(world.kind.row, entries), _options(world, entries, priority)
     run = functools.partial(world.buffer.extend, list(rows), **options)
     return _appending(world, run, entries, priority)
 
 
 def wrap_around(world):
-    room = -len(world.model.entries) % CAPACITY
+    room = -len(world.history.entries) % CAPACITY
     if room != 1:
         world.do(append_batch(world, ([0, 1] * CAPACITY)[: (room - 1) % CAPACITY]))
     return append_batch(world, [0, 1, 0])
@@ -90,19 +90,19 @@ def widen(world):
 
 
 def first_append(world):
-    world.buffer, world.model = world.kind.new(world.folder), Model()
+    world.buffer, world.history = world.kind.new(world.folder), History()
     return append(world)
 
 
 def first_batch(world):
-    world.buffer, world.model = world.kind.new(world.folder), Model()
+    world.buffer, world.history = world.kind.new(world.folder), History()
     return append_batch(world)
 
 
 def _through_an_override(write):
     def call(world):
         world.buffer = world.kind.new(world.folder, overridden=True)
-        world.model = Model()
+        world.history = History()
         return write(world.fill())
 
     call.__name__ = f"{write.__name__}_through_an_override"
@@ -120,7 +120,7 @@ def append_into_gaps(world):
 
 
 def append_episode(world):
-    kind, entries = world.kind, world.model.next_entries([len(world.model.entries) + 9] * 2)
+    kind, entries = world.kind, world.history.next_entries([len(world.history.entries) + 9] * 2)
     entries = [entries[0], entries[1]._replace(flagged=True)]
     observations = stacked([kind.observation(entries[0].episode, time) for time in range(3)])
     steps = kind.batch(entries)
@@ -152,8 +152,8 @@ def _other(kind):
 
 
 def merge(world):
-    source, unused = _other(world.kind), len(world.model.entries)
-    entries = [entry._replace(stream=(unused, entry.stream)) for entry in source.model.entries]
+    source, unused = _other(world.kind), len(world.history.entries)
+    entries = [entry._replace(stream=(unused, entry.stream)) for entry in source.history.entries]
     return _appending(world, functools.partial(world.buffer.extend, source.buffer), entries)
 
 
@@ -161,13 +161,13 @@ def restore(world):
     source, path = _other(world.kind), world.folder / f"{world.kind}.npz"
     if not path.exists():
         source.buffer.save(path)
-    return Call(functools.partial(world.buffer.restore, path), source.model)
+    return Call(functools.partial(world.buffer.restore, path), source.history)
 
 
 def update(world):
     """Change every kind of column, widen two, and end an episode in its middle."""
-    kind, ids = world.kind, world.model.ids[-6:-4]
-    after = world.model.changed(ids, revised=True, value=0.25)
+    kind, ids = world.kind, world.history.ids[-6:-4]
+    after = world.history.changed(ids, revised=True, value=0.25)
     after = after.changed(ids[:1], flagged=True)
     values = batch = kind.batch([after.entries[id_] for id_ in ids])
     if kind.episodes:
@@ -176,36 +176,40 @@ def update(world):
 
 
 def update_priorities(world):
-    ids, model = world.model.ids[::3], world.model
-    after = model.changed(ids, priority=3.0)._replace(highest=max(model.highest, 3.0))
+    ids, history = world.history.ids[::3], world.history
+    after = history.changed(ids, priority=3.0)._replace(highest=max(history.highest, 3.0))
     return Call(functools.partial(world.buffer.update_priorities, ids, [3.0] * len(ids)), after)
 
 
 def clear(world):
-    model = world.model
-    after = model.changed(range(len(model.entries)), closed=True)._replace(start=model.ids.stop)
+    history = world.history
+    after = history.changed(range(len(history.entries)), closed=True)._replace(
+        start=history.ids.stop
+    )
     return Call(world.buffer.clear, after)
 
 
 def end_episode(world):
-    return Call(world.buffer.end_episode, world.model.changed([world.model.newest(0)], closed=True))
+    return Call(
+        world.buffer.end_episode, world.history.changed([world.history.newest(0)], closed=True)
+    )
 
 
 def draw(world, more=0):
     """A read does what appends put off: links, starts, priorities and hindsight's index."""
     if more:
         world.do(append_batch(world, [0, 1] * more))
-    return Call(functools.partial(world.buffer.sample_batch, 2), world.model)
+    return Call(functools.partial(world.buffer.sample_batch, 2), world.history)
 
 
 def draw_after_many(world):
-    world.do(append_batch(world, [0] * (-len(world.model.entries) % CAPACITY or CAPACITY)))
+    world.do(append_batch(world, [0] * (-len(world.history.entries) % CAPACITY or CAPACITY)))
     return draw(world, 5)
 
 
 def draw_after_turns(world):
     """Streams that take turns are linked by code of their own."""
-    world.do(append_batch(world, [0] * (-len(world.model.entries) % CAPACITY) + [0, 1]))
+    world.do(append_batch(world, [0] * (-len(world.history.entries) % CAPACITY) + [0, 1]))
     world.do(draw(world))
     world.do(stats(world))
     return draw(world, 5)
@@ -213,23 +217,23 @@ def draw_after_turns(world):
 
 def draw_after_a_new_stream(world):
     world.do(append_batch(world, [2, 2, 0]))
-    return Call(functools.partial(world.buffer.get, world.model.ids), world.model)
+    return Call(functools.partial(world.buffer.get, world.history.ids), world.history)
 
 
 def stats(world):
-    return Call(world.buffer.stats, world.model)
+    return Call(world.buffer.stats, world.history)
 
 
 def save(world):
-    return Call(functools.partial(world.buffer.save, world.folder / "saved.npz"), world.model)
+    return Call(functools.partial(world.buffer.save, world.folder / "saved.npz"), world.history)
 
 
 def dump(world):
-    return Call(functools.partial(pickle.dump, world.buffer, io.BytesIO(), 5), world.model)
+    return Call(functools.partial(pickle.dump, world.buffer, io.BytesIO(), 5), world.history)
 
 
 def deepcopy(world):
-    return Call(functools.partial(copy.deepcopy, world.buffer), world.model)
+    return Call(functools.partial(copy.deepcopy, world.buffer), world.history)
 
 
 CALLS = [
@@ -268,25 +272,25 @@ def calls_of(kind):
 
 
 def outcomes(before, call, ids):
-    """The models with these ids that an interrupted call may leave.
+    """The histories with these ids that an interrupted call may leave.
 
     A call happens wholly or not at all, but for one that appends. That may have dropped rows that
     it was to replace, and stored some of its own, the last of which may lack their `priorities=`.
     """
     after, known = call.after, len(before.entries)
     if not call.appends:
-        return [model for model in (before, after) if model.ids == ids]
+        return [history for history in (before, after) if history.ids == ids]
     if not (before.start <= ids.start <= after.start and known <= ids.stop <= after.ids.stop):
         return []
     stored = before._replace(entries=after.entries[: ids.stop], start=ids.start)
-    models = [stored._replace(highest=after.highest)]
+    histories = [stored._replace(highest=after.highest)]
     for first in range(known, ids.stop + 1):
-        models.append(stored.changed(range(first, ids.stop), priority=before.highest))
-    return models
+        histories.append(stored.changed(range(first, ids.stop), priority=before.highest))
+    return histories
 
 
 def check(kind, buffer, before, call, look_first=True, laps=0):
-    """Check that `buffer` is one of the outcomes, and stays so under writes. Give its model.
+    """Check that `buffer` is one of the outcomes, and stays so under writes. Give its history.
 
     Args:
         look_first: Whether reads catch up before those writes. Either may hide a fault.
@@ -294,17 +298,17 @@ def check(kind, buffer, before, call, look_first=True, laps=0):
     """
     assert lock_is_free(buffer), "the lock is still held"
     ids, rows = buffer.stored_ids(), tuple(map(fingerprint, buffer))
-    models = outcomes(before, call, ids)
-    assert models, f"it holds {ids}, between {before.ids} and {call.after.ids}"
-    models = [model for model in models if kind.expect(model).rows == rows]
-    assert models, "a row is torn, or under another's id"
+    histories = outcomes(before, call, ids)
+    assert histories, f"it holds {ids}, between {before.ids} and {call.after.ids}"
+    histories = [history for history in histories if kind.expect(history).rows == rows]
+    assert histories, "a row is torn, or under another's id"
     if look_first:
-        models = _matching(kind, buffer, models)
+        histories = _matching(kind, buffer, histories)
     later = [append, functools.partial(append_batch, streams=[1, 0, 1], priority=0.25)]
-    models = _matching(kind, buffer, _after_writes(kind, buffer, models, later))
+    histories = _matching(kind, buffer, _after_writes(kind, buffer, histories, later))
     for _ in range(laps * CAPACITY // 4):
-        models = _matching(kind, buffer, _after_writes(kind, buffer, models, later))
-    return models[0]
+        histories = _matching(kind, buffer, _after_writes(kind, buffer, histories, later))
+    return histories[0]
 
 
 def check_finished(kind, buffer, call, look_first=True):
@@ -317,7 +321,7 @@ class Saver:
 
     def __init__(self, world, then_raises):
         self.world, self.then_raises, self.has_saved = world, then_raises, False
-        self.before, self.path = world.model, world.folder / "saved.npz"
+        self.before, self.path = world.history, world.folder / "saved.npz"
 
     def __call__(self, *signal_and_frame):
         self.world.buffer.save(self.path)
@@ -350,21 +354,21 @@ class _Standing(NamedTuple):
 
     kind: object
     buffer: object
-    model: Model
+    history: History
 
 
-def _after_writes(kind, buffer, models, writes):
+def _after_writes(kind, buffer, histories, writes):
     for write in writes:
-        calls = [write(_Standing(kind, buffer, model)) for model in models]
+        calls = [write(_Standing(kind, buffer, history)) for history in histories]
         calls[0].run()
-        models = [call.after for call in calls]
-    return models
+        histories = [call.after for call in calls]
+    return histories
 
 
-def _matching(kind, buffer, models):
+def _matching(kind, buffer, histories):
     sight = kind.look(buffer)
-    if found := [model for model in models if kind.expect(model) == sight]:
+    if found := [history for history in histories if kind.expect(history) == sight]:
         return found
-    parts = (zip(sight._fields, sight, kind.expect(model), strict=True) for model in models)
+    parts = (zip(sight._fields, sight, kind.expect(history), strict=True) for history in histories)
     differences = ([f"{name}: {a}, not {b}" for name, a, b in each if a != b] for each in parts)
     raise AssertionError("; ".join(min(differences, key=len)))

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rlparts.replay import priorities
 from tests.safety import calls
-from tests.safety.oracle import KINDS
+from tests.safety.kinds import KINDS
 
 HANDLERS = ("raises", "saves", "saves and raises")
 
@@ -64,7 +64,7 @@ def trial(kind, prepare, handler_name, folder, rng):
             if not run_until_signal(call, handler, delay):
                 return False
         except KeyboardInterrupt:
-            calls.check(kind, world.buffer, world.model, call, rng.random() < 0.5, laps=1)
+            calls.check(kind, world.buffer, world.history, call, rng.random() < 0.5, laps=1)
         else:
             calls.check_finished(kind, world.buffer, call, rng.random() < 0.5)
         saver.check_file(call)

@@ -20,7 +20,7 @@ from rlparts import EpisodeBuffer, ReplayBuffer, Sequences, Step, ValidationErro
 from tests import test_saved
 from tests.helpers import plain
 from tests.safety import calls, format_1
-from tests.safety.oracle import KINDS
+from tests.safety.kinds import KINDS
 
 resource = pytest.importorskip("resource")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")

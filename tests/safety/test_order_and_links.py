@@ -15,7 +15,7 @@ from rlparts import (
     Uniform,
     ValidationError,
 )
-from tests.safety.oracle import distance
+from tests.safety.kinds import distance
 
 
 class Sorted(Sampler):

@@ -13,7 +13,7 @@ import pytest
 from rlparts import EpisodeBuffer, Frames, Prioritized, ReplayBuffer, Step
 from rlparts.saving import state
 from tests.safety import calls
-from tests.safety.oracle import KINDS, lock_is_free
+from tests.safety.kinds import KINDS, lock_is_free
 from tests.safety.test_workers import beside, filled, numbers, step
 
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -23,7 +23,7 @@ both_buffers = pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
 def check_copy(world, copy):
     """The copy goes on as the original does, and neither changes the other."""
     for buffer in (copy, world.buffer):
-        calls.check(world.kind, buffer, world.model, calls.Call(None, world.model))
+        calls.check(world.kind, buffer, world.history, calls.Call(None, world.history))
 
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
@@ -91,7 +91,7 @@ def test_a_pickle_loads_after_its_scratch_dir_has_gone(kind, tmp_path):
     shutil.rmtree(folder)
     copy = pickle.loads(data)
     assert copy.scratch_dir is None
-    calls.check_finished(kind, copy, calls.Call(None, world.model))
+    calls.check_finished(kind, copy, calls.Call(None, world.history))
 
 
 class FullDisk:

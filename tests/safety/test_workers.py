@@ -14,7 +14,7 @@ import pytest
 
 from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Step, ValidationError
 from tests.safety import calls, format_1
-from tests.safety.oracle import KINDS, fingerprint
+from tests.safety.kinds import KINDS, fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # Some of these fork beside a thread.
 METHODS = multiprocessing.get_all_start_methods()
@@ -333,7 +333,7 @@ def test_nothing_that_a_child_does_changes_its_parents_scratch_files(kind, tmp_p
                 assert "scratch_dir" in str(error)
 
     assert in_fork(write_every_way) is None
-    assert kind.look(world.buffer) == kind.expect(world.model)
+    assert kind.look(world.buffer) == kind.expect(world.history)
 
 
 @needs_fork
@@ -341,8 +341,8 @@ def test_nothing_that_a_child_does_changes_its_parents_scratch_files(kind, tmp_p
 def test_children_read_scratch_files_that_nobody_writes_to(kind, tmp_path):
     world = calls.World(kind, tmp_path).fill()
     with forked(lambda: kind.look(world.buffer)) as later:
-        assert in_fork(lambda: kind.look(world.buffer)) == kind.expect(world.model)
-        assert kind.look(world.buffer) == later() == kind.expect(world.model)
+        assert in_fork(lambda: kind.look(world.buffer)) == kind.expect(world.history)
+        assert kind.look(world.buffer) == later() == kind.expect(world.history)
 
 
 @needs_fork
@@ -352,14 +352,14 @@ def test_in_ram_each_side_of_a_fork_keeps_its_own_rows(kind):
 
     def write_and_look():
         world.do(calls.update(world))
-        return kind.look(world.buffer) == kind.expect(world.model)
+        return kind.look(world.buffer) == kind.expect(world.history)
 
     with forked(write_and_look) as result:
         world.do(calls.oversize(world))
         rows = list(map(fingerprint, world.buffer))
         assert result() is True
     assert list(map(fingerprint, world.buffer)) == rows
-    assert kind.look(world.buffer) == kind.expect(world.model)
+    assert kind.look(world.buffer) == kind.expect(world.history)
 
 
 @both_buffers

@@ -1,38 +1,114 @@
-"""What the docs promise of episodes, views and hindsight, one step at a time."""
+"""What the docs promise of both buffers, kept in plain dicts and lists, one row at a time."""
 
 import dataclasses
 
+import attrs
 import numpy as np
+import pytest
 
-from rlparts import NStep, NStepRow, SequenceRow, Sequences
-from tests.replay.oracle import Oracle, exact
+from rlparts import NStep, NStepRow, Prioritized, SequenceRow, Sequences, ValidationError
+from tests.helpers import at_path, exact, replaced, stack, tree_map
 
+ALPHA, EPSILON = 0.5, 0.25
 WHOLE_EPISODES = "whole episodes"  # The stream that `append_episode` writes to.
 
 
-def tree_map(function, *trees):
-    if isinstance(trees[0], dict):
-        return {key: tree_map(function, *(tree[key] for tree in trees)) for key in trees[0]}
-    if isinstance(trees[0], tuple):
-        return type(trees[0])(*(tree_map(function, *parts) for parts in zip(*trees, strict=True)))
-    return None if trees[0] is None else function(*trees)
+class Oracle:
+    """Stands beside one buffer. `rows` has every row that it was ever given, by id."""
+
+    def __init__(self, capacity, sampler):
+        self.capacity, self.window = capacity, sampler.window
+        self.prioritized = isinstance(sampler, Prioritized)
+        self.replace = self.prioritized or sampler.replace
+        self.rows, self.first_id = [], 0
+        self.priorities, self.highest = {}, 1.0
+        self.ages = []  # Of every row that was drawn.
+
+    @property
+    def ids(self):
+        return range(self.first_id, len(self.rows))
+
+    def write(self, rows, priorities=None):
+        """One write, which is over before any of its rows can be read. Gives the ids."""
+        ids = list(range(len(self.rows), len(self.rows) + len(rows)))
+        self.rows += rows
+        self.first_id = max(self.first_id, len(self.rows) - self.capacity)
+        self.prioritize(ids, [self.highest] * len(ids) if priorities is None else priorities)
+        return ids
+
+    def prioritize(self, ids, priorities):
+        for id_, priority in zip(ids, priorities, strict=True):
+            if id_ in self.ids:
+                self.priorities[id_], self.highest = priority, max(self.highest, priority)
+
+    def priorities_from(self, source, errors):
+        """Those that the rows of `source` get in a merge."""
+        if errors is None and self.prioritized and source.prioritized:
+            return [source.priorities[id_] for id_ in source.ids]
+        return priorities_of(errors)
+
+    def clear(self):
+        self.first_id = len(self.rows)
+
+    def drawable(self):
+        return list(self.ids)
+
+    def in_window(self):
+        return self.drawable()[-(self.window or 0) :]
+
+    def count_as_drawn(self, ids):
+        self.ages += [len(self.rows) - 1 - id_ for id_ in ids]
+
+    def draw(self, size, seed):
+        """The ids and weights for an integer seed."""
+        ids = np.array(self.in_window())
+        if not self.prioritized:
+            indices = np.random.RandomState(seed).choice(len(ids), size, self.replace)
+            return sorted(ids[indices].tolist()), np.ones(size)
+        masses = np.array([self.priorities[id_] for id_ in ids]) ** ALPHA
+        targets = (np.random.default_rng(seed).random(size) + np.arange(size)) / size
+        indices = masses.cumsum().searchsorted(targets * masses.sum())
+        return ids[indices].tolist(), masses[indices].min() / masses[indices]
+
+    def check_unseeded(self, ids, weights):
+        assert set(ids) <= set(self.in_window())
+        assert self.replace or len(set(ids)) == len(ids)
+        masses = np.array([self.priorities[id_] for id_ in ids]) ** (ALPHA * self.prioritized)
+        np.testing.assert_allclose(weights, masses.min() / masses, 1e-6)
+
+    def check_ids_and_priorities(self, buffer):
+        assert buffer.stored_ids() == self.ids and len(buffer) == len(self.ids)
+        assert buffer.stored_ids().stop == len(self.rows)
+        assert buffer.count_drawable() == len(self.drawable())
+        if self.prioritized:
+            expected = [self.priorities[id_] for id_ in self.ids]
+            assert buffer.get_priorities(self.ids).tolist() == expected
+            total = sum(self.priorities[id_] ** ALPHA for id_ in self.in_window())
+            assert buffer.priorities.total() == pytest.approx(total, 1e-12)
+            assert buffer.priorities.highest == self.highest
+
+    def stats(self):
+        drawn = len(self.ages)
+        return {
+            "stored": len(self.ids),
+            "appended": len(self.rows),
+            "drawn": drawn,
+            "replay_ratio": drawn / max(len(self.rows), 1),
+            "mean_age": sum(self.ages) / max(drawn, 1),
+        }
+
+    def check_stats(self, buffer):
+        assert attrs.asdict(buffer.stats()) == self.stats() | {"nbytes": buffer.nbytes}
+
+    def check_too_few(self, buffer):
+        """A draw of one row more than can be drawn is refused."""
+        if not (count := len(self.in_window())) or not self.replace:
+            with pytest.raises(ValidationError, match="batch_size"):
+                buffer.sample_batch(count + 1)
 
 
-def stack(rows):
-    return tree_map(lambda *leaves: np.array(leaves), *rows)
-
-
-def at_path(tree, path):
-    for key in path.split("."):
-        tree = tree[key] if isinstance(tree, dict) else getattr(tree, key)
-    return tree
-
-
-def replaced(tree, path, value):
-    """A copy of a step with `value` at `path`."""
-    key, _, rest = path.partition(".")
-    value = replaced(at_path(tree, key), rest, value) if rest else value
-    return tree | {key: value} if isinstance(tree, dict) else tree._replace(**{key: value})
+def priorities_of(errors):
+    return None if errors is None else [abs(error) + EPSILON for error in errors]
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""Buffers with every option, and a naive model of what they hold.
+"""Buffers with every option, and the history of what was written to them.
 
 A row follows from a few numbers, so a torn one, or one under the wrong id, equals no expected row.
 """
@@ -22,6 +22,7 @@ from rlparts import (
     Sparse,
     Step,
 )
+from tests.oracle import EpisodeOracle, Oracle
 
 CAPACITY, WINDOW, LENGTH = 12, 7, 2
 _NOISE = np.random.default_rng(0).integers(0, 256, 2**14, np.uint8)
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
     closed: bool = False
 
 
-class Model(NamedTuple):
+class History(NamedTuple):
     """Every row that was ever written, by id. Those from `start` on are stored."""
 
     entries: tuple = ()
@@ -65,29 +66,17 @@ class Model(NamedTuple):
 
     def next_entries(self, streams, **fields):
         """A step for each of `streams`. Episodes have five; every other one ends with no flag."""
-        model = self
+        history = self
         for stream in streams:
-            serial, newest = max((e.serial for e in model.entries), default=0) + 1, None
-            if (id_ := model.newest(stream)) is not None:
-                newest = model.entries[id_]
+            serial, newest = max((e.serial for e in history.entries), default=0) + 1, None
+            if (id_ := history.newest(stream)) is not None:
+                newest = history.entries[id_]
             goes_on = newest and newest.time < 4
             episode, time = (newest.episode, newest.time + 1) if goes_on else (serial, 0)
             flagged = time == 4 and stream != 1
             entry = Entry(serial, self.highest, 7, False, stream, episode, time, flagged)
-            model = model.plus([entry._replace(**fields)])
-        return model.entries[len(self.entries) :]
-
-    def links(self):
-        """Each id's predecessor in its episode or None, and its place in that episode."""
-        before, places, newest = [], [], {}
-        for id_, entry in enumerate(self.entries):
-            last = self.entries[newest[entry.stream]] if entry.stream in newest else None
-            is_open = last and not (last.flagged or last.closed)
-            goes_on = is_open and (last.episode, last.time + 1) == (entry.episode, entry.time)
-            before.append(newest[entry.stream] if goes_on else None)
-            places.append(places[before[-1]] + 1 if goes_on else 0 if last else entry.time)
-            newest[entry.stream] = id_
-        return before, places
+            history = history.plus([entry._replace(**fields)])
+        return history.entries[len(self.entries) :]
 
 
 class Sight(NamedTuple):
@@ -126,6 +115,12 @@ class Kind(NamedTuple):
         return "extras." * self.episodes
 
     def new(self, scratch_dir=None, overridden=False):
+        classes = (
+            (EpisodeBuffer, PassingEpisodes) if self.episodes else (ReplayBuffer, PassingReplay)
+        )
+        return classes[overridden](CAPACITY, **self.options(scratch_dir))
+
+    def options(self, scratch_dir=None):
         sampler = Prioritized(1, epsilon=0, window=WINDOW if self.rich else None)
         options = {"sampler": sampler, "seed": 0}
         if self.rich:
@@ -133,12 +128,12 @@ class Kind(NamedTuple):
             options["spec"] = {self.prefix + key: column for key, column in columns.items()}
             options["scratch_dir"] = scratch_dir
         if not self.episodes:
-            return (PassingReplay if overridden else ReplayBuffer)(CAPACITY, **options)
+            return options
         options["view"] = Sequences(LENGTH, before=1, pad=not self.rich, stride=1 + self.rich)
         if self.rich:
             options["frames"] = [Frames(2, key="plain"), Frames(2, key="zipped", compress=True)]
             options["hindsight"] = Hindsight(distance, "final", ratio=1)
-        return (PassingEpisodes if overridden else EpisodeBuffer)(CAPACITY, **options)
+        return options
 
     def observation(self, episode, time, revised=False):
         goals = {"achieved_goal": np.array([episode, time]), "desired_goal": np.array([-1, -1])}
@@ -171,37 +166,50 @@ class Kind(NamedTuple):
             goals = tuple(sorted(zip(batch.ids.tolist(), drawn, strict=True)))
         return sight._replace(episodes=episodes, windows=windows, goals=goals)
 
+    def oracle(self, history):
+        """Tell an oracle all that was written, and only then which rows were dropped."""
+        options, room = self.options(), len(history.entries)
+        if self.episodes:
+            oracle = EpisodeOracle(
+                room, options["sampler"], options["view"], options.get("hindsight"), False
+            )
+        else:
+            oracle = Oracle(room, options["sampler"])
+        for entry in history.entries:
+            row = self.row(entry._replace(revised=False))  # Steps link as they were appended.
+            if self.episodes:
+                oracle.write_steps([row], [entry.stream], [entry.priority])
+                if entry.closed:
+                    oracle.end_episode(entry.stream)
+            else:
+                oracle.write([row], [entry.priority])
+        oracle.rows, oracle.first_id = list(map(self.row, history.entries)), history.start
+        return oracle
+
     @functools.lru_cache(256)  # noqa: B019
-    def expect(self, model):
-        ids, entries, (before, places) = model.ids, model.entries, model.links()
-        after = {earlier: id_ for id_, earlier in enumerate(before)}
-        drawable = ids
-        if self.episodes and self.rich:
-            drawable = [id_ for id_ in ids if id_ in after and places[id_] % 2 == 0]
-        counted = drawable[-WINDOW:] if self.rich else drawable
-        masses = tuple(entries[id_].priority * (id_ in counted) for id_ in drawable)
-        rows = tuple(fingerprint(self.row(entries[id_])) for id_ in ids)
-        priorities = tuple(entries[id_].priority for id_ in ids)
-        sight = Sight(ids, rows, priorities, model.highest, masses, sum(masses))
+    def expect(self, history):
+        """What `look` must see."""
+        oracle = self.oracle(history)
+        ids, counted = oracle.ids, oracle.in_window()
+        masses = tuple(oracle.priorities[id_] * (id_ in counted) for id_ in oracle.drawable())
+        rows = tuple(fingerprint(oracle.rows[id_]) for id_ in ids)
+        priorities = tuple(oracle.priorities[id_] for id_ in ids)
+        sight = Sight(ids, rows, priorities, history.highest, masses, sum(masses))
         if not self.episodes:
             return sight
 
-        def onward(id_):
-            return (id_, *onward(after[id_])) if id_ in after else (id_,)
+        def window(id_):
+            before, after = oracle.earlier(id_)[-1:], oracle.onwards(id_)[1:2]
+            return tuple(oracle.rows[i[0]].action if i else 0 for i in (before, [id_], after))
 
-        def goal(id_):
-            last = entries[onward(id_)[-1]]
-            return (last.episode, last.time + 1) if self.rich else (-1, -1)
+        def goals(id_):
+            goal = tuple(oracle.goals(id_)[0].tolist()) if self.rich else (-1, -1)
+            return [(id_, goal)] * round(oracle.priorities[id_] * 4)
 
-        serials = {id_: entries[id_].serial for id_ in ids}
         return sight._replace(
-            episodes=tuple(onward(id_) for id_ in ids if before[id_] not in serials),
-            windows=tuple(
-                tuple(serials.get(i, 0) for i in (before[id_], id_, after.get(id_))) for id_ in ids
-            ),
-            goals=tuple(
-                (id_, goal(id_)) for id_ in counted for _ in range(round(entries[id_].priority * 4))
-            ),
+            episodes=tuple(map(tuple, oracle.episodes())),
+            windows=tuple(map(window, ids)),
+            goals=tuple(pair for id_ in counted for pair in goals(id_)),
         )
 
 
