@@ -1,12 +1,13 @@
-"""Ctrl-C, and a signal handler that saves, before every line of every call that changes a buffer.
+"""Ctrl-C, and a signal handler that saves, in the middle of every call that changes a buffer.
 
-With `RLPARTS_THOROUGH=1`, both come at every line in every call and kind of buffer, which takes
-about half an hour. By default each line gets its turn once, in the first call that comes to it.
-Lines at which the buffer is the same as at their neighbours are then passed over: those of the
-`STATELESS` files and, for a handler that saves and for `COPYING`, those with no store before them.
+Each case traces its own call, and watches the buffer meanwhile. Both handlers come after each line
+that has changed the buffer. Ctrl-C also comes in each `with` and `try` that the call then reaches.
+At the lines in between, a handler would find the same buffer, and the same clean-up would follow.
+With `RLPARTS_THOROUGH=1` both come at those too, which takes about half an hour.
 """
 
 import contextlib
+import functools
 import gc
 import os
 import zipfile
@@ -16,15 +17,11 @@ import pytest
 
 from rlparts.replay import priorities
 from tests.safety import calls, tracing
-from tests.safety.oracle import KINDS
+from tests.safety.kinds import KINDS, Kind
 
 THOROUGH = bool(os.environ.get("RLPARTS_THOROUGH"))
 
-STATELESS = (
-    *("nest.py", "validation.py", "fields.py", "fast_path.py", "spec.py", "step.py", "window.py"),
-    *("equality.py", "trails.py", "arrangement.py", "encoding.py", "atomic_file.py"),
-)
-COPYING = (calls.restore, calls.save, calls.dump, calls.deepcopy)
+QUICK = (calls.append, calls.update, calls.draw)  # The other calls are marked as slow.
 
 # Ctrl-C just after a file is opened leaves its closing to the collector, which may grumble.
 pytestmark = pytest.mark.filterwarnings(
@@ -32,8 +29,16 @@ pytestmark = pytest.mark.filterwarnings(
 )
 each_call = pytest.mark.parametrize(
     "kind, prepare",
-    [(kind, prepare) for kind in KINDS for prepare in calls.calls_of(kind)],
-    ids=lambda value: getattr(value, "__name__", str(value)),
+    [
+        pytest.param(
+            kind,
+            prepare,
+            id=f"{kind}-{prepare.__name__}",
+            marks=() if prepare in QUICK else pytest.mark.slow,
+        )
+        for kind in KINDS
+        for prepare in calls.calls_of(kind)
+    ],
 )
 
 
@@ -43,48 +48,42 @@ def small_and_quick(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-class Turns:
-    """Knows the lines of each call, and which of them have had their turn."""
-
-    def __init__(self):
-        self.lines, self.done = {}, set()
-
-    def trials(self, kind, prepare, folder, handler, only_after_stores):
-        """Yield each line that is due, with a fresh world and its call."""
-
-        def ready():
-            world = calls.World(kind, folder).fill()
-            return world, prepare(world)
-
-        if (kind, prepare) not in self.lines:
-            ready()[1].run()  # Fills the caches, so that every later run takes one path.
-            self.lines[kind, prepare] = tracing.lines_of(
-                ready()[1].run, () if THOROUGH else STATELESS
-            )
-        lines = self.lines[kind, prepare]
-
-        def turn(line):
-            """Each kind shows other parts of what a write changes, so its steps recur in each."""
-            is_step = line.after_store and line.file.endswith("contents.py")
-            return handler, line[:2], is_step and prepare not in COPYING and kind
-
-        if THOROUGH:  # The first visit to each line, and the last.
-            due = {*_last_visits(lines), *_last_visits(lines[::-1])}
-        else:
-            wanted = [line for line in lines if line.after_store or not only_after_stores]
-            due = {line for line in _last_visits(wanted) if turn(line) not in self.done}
-        self.done.update(map(turn, due))
-        return ((line, *ready()) for line in sorted(due))
-
-
-def _last_visits(lines):
-    return {line[:2]: line for line in lines}.values()
+@pytest.fixture(scope="module", autouse=True)
+def keep_the_grumbling_from_other_tests():
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="module")
-def turns():
-    yield Turns()
-    gc.collect()  # So that no other test hears the grumbling.
+def lines_of(tmp_path_factory):
+    """Gives the lines of a call. They are traced once, for both handlers."""
+
+    @functools.cache
+    def trace(kind, prepare):
+        folder = tmp_path_factory.mktemp("traced")
+        ready(kind, prepare, folder)[
+            1
+        ].run()  # Fills the caches, so every later run takes one path.
+        world, call = ready(kind, prepare, folder)
+        return tracing.lines_of(call.run, world.buffer)
+
+    return trace
+
+
+def ready(kind, prepare, folder):
+    world = calls.World(kind, folder).fill()
+    return world, prepare(world)
+
+
+def chosen(lines, matters):
+    """The last visit that matters to each line. If THOROUGH, the first and the last to all."""
+
+    def last_visits(lines):
+        return {(line.file, line.number): line for line in lines}.values()
+
+    if THOROUGH:
+        return sorted({*last_visits(lines), *last_visits(lines[::-1])})
+    return list(last_visits(filter(matters, lines)))
 
 
 def press_ctrl_c():
@@ -92,38 +91,51 @@ def press_ctrl_c():
 
 
 @each_call
-def test_ctrl_c(kind, prepare, tmp_path, turns):
-    found = turns.trials(kind, prepare, tmp_path, "raises", only_after_stores=prepare in COPYING)
-    for number, (line, world, call) in enumerate(found):
+def test_ctrl_c(kind, prepare, lines_of, tmp_path, record_property):
+    lines = chosen(lines_of(kind, prepare), lambda line: line.is_new_to_clean_up)
+    trials = 0
+    for line in lines:
+        world, call = ready(kind, prepare, tmp_path)
         try:
             tracing.run_with_handler(call.run, line, press_ctrl_c)
         except KeyboardInterrupt:  # Checked in here, as a traceback keeps the call's frames alive.
+            trials += 1
             with calls.naming(line):
-                calls.check(kind, world.buffer, world.model, call, look_first=number % 2)
+                calls.check(kind, world.buffer, world.history, call, look_first=trials % 2)
         else:
-            assert line.visit, f"no Ctrl-C came from {line}"  # A late visit may not recur.
+            pytest.fail(f"no Ctrl-C came from {line}")
+    record_property("trials", trials)
+    assert trials >= 2, "there is a line before the call takes the lock, and one after"
 
 
 @each_call
-def test_a_handler_that_saves(kind, prepare, tmp_path, turns):
-    found = turns.trials(kind, prepare, tmp_path, "saves", only_after_stores=True)
-    for number, (line, world, call) in enumerate(found):
-        handler = calls.Saver(world, then_raises=number % 3 == 2)
+def test_a_handler_that_saves(kind, prepare, lines_of, tmp_path, record_property):
+    trials = 0
+    for line in chosen(lines_of(kind, prepare), lambda line: line.after_change):
+        world, call = ready(kind, prepare, tmp_path)
+        handler = calls.Saver(world, then_raises=trials % 3 == 2)
         with calls.naming(line):
             try:
                 tracing.run_with_handler(call.run, line, handler)
             except KeyboardInterrupt:
-                calls.check(kind, world.buffer, world.model, call, look_first=number % 2)
+                calls.check(kind, world.buffer, world.history, call, look_first=trials % 2)
             else:
-                calls.check_finished(kind, world.buffer, call, look_first=number % 2)
-            assert handler.has_saved or line.visit
+                calls.check_finished(kind, world.buffer, call, look_first=trials % 2)
+            assert handler.has_saved
             handler.check_file(call)
+        trials += 1
+    record_property("trials", trials)
+    assert trials
 
 
 @pytest.mark.parametrize(
-    "prepare", [calls.append_when_sweeps_are_due, calls.draw_after_a_new_stream]
+    "kind, prepare",
+    [
+        (Kind(episodes=True, rich=True), calls.append_when_sweeps_are_due),
+        (Kind(episodes=True, rich=True), calls.draw_after_a_new_stream),
+        (Kind(episodes=True, rich=False), calls.draw_after_a_new_stream),
+    ],
 )
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.episodes], ids=str)
 def test_a_handler_that_saves_in_the_middle_of_a_line(kind, prepare, tmp_path, monkeypatch):
     """A table has been copied to grow, and the copy is yet to take its place."""
     call = prepare(world := calls.World(kind, tmp_path).fill())
@@ -139,6 +151,7 @@ def test_a_handler_that_saves_in_the_middle_of_a_line(kind, prepare, tmp_path, m
     monkeypatch.setattr(np, "append", grow_and_handle)
     call.run()
     monkeypatch.setattr(np, "append", grow)
+    assert handler.has_saved
     calls.check_finished(kind, world.buffer, call)
     handler.check_file(call)
 

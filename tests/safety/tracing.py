@@ -4,27 +4,37 @@ import ast
 import contextlib
 import dis
 import functools
+import gc
 import linecache
+import mmap
 import os
 import sys
+import threading
 from typing import NamedTuple
+
+import numpy as np
 
 import rlparts
 
 _TRACED = (os.path.dirname(rlparts.__file__), "<rlparts generated", contextlib.__file__)
+_LOCK = type(threading.RLock())
+_NUMBERS_AND_TEXT, _CONTAINERS = {int, float, bool, str, bytes}, {list, set, tuple}
 
 
 class Line(NamedTuple):
     """The `visit`-th time that a call comes to a line, counted from 0.
 
     Attributes:
-        after_store: Whether any object may have changed since the line before.
+        after_change: Whether the buffer has changed since the line before, or there was none.
+        is_new_to_clean_up: Whether no line since that change had this innermost `with` or `try`,
+            with the lock as it is here.
     """
 
     file: str
     number: int
     visit: int
-    after_store: bool
+    after_change: bool
+    is_new_to_clean_up: bool
 
     def __str__(self):
         text = linecache.getline(self.file, self.number).strip()
@@ -68,14 +78,29 @@ def _is_artefact(frame, previous):
     """
     if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "NOP":
         return True
-    return previous in _with_blocks(frame.f_code.co_filename).get(frame.f_lineno, ())
+    return previous in _blocks(frame.f_code.co_filename, ast.With).get(frame.f_lineno, ())
 
 
 @functools.cache
-def _with_blocks(file):
+def _blocks(file, statement):
+    """The lines of each such statement in a file, by its first line."""
     nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    blocks = (node for node in nodes if isinstance(node, ast.With))
+    blocks = (node for node in nodes if isinstance(node, statement))
     return {block.lineno: range(block.lineno, block.end_lineno + 1) for block in blocks}
+
+
+@functools.cache
+def _block_at(file, number):
+    blocks = _blocks(file, ast.With | ast.Try).items()
+    return max((first for first, lines in blocks if number in lines[1:]), default=None)
+
+
+def _innermost_block(frame):
+    """The first `with` or `try` of rlparts that an exception from here comes to."""
+    while frame and (file := frame.f_code.co_filename).startswith(_TRACED):
+        if file != contextlib.__file__ and (first := _block_at(file, frame.f_lineno)):
+            return file, first
+        frame = frame.f_back
 
 
 @functools.cache
@@ -91,25 +116,58 @@ def _storing_lines(code):
     return set() if code.co_name == "__init__" else lines
 
 
-def lines_of(call, skipped=()):
-    """Run `call`, and list the lines that it came to, but for files with `skipped` names."""
-    lines, visits, stored = [], {}, True
+def _state(buffer):
+    """All that can be reached from a buffer, in a form for `==`, and apart from that its locks."""
+    state, locks, seen, left = [], [], set(), [buffer]
+    for value in left:
+        kind = type(value)
+        if kind in _NUMBERS_AND_TEXT:
+            state.append(value)
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if kind is np.ndarray:
+                state.append(value.tobytes())
+            elif kind is dict:
+                left += value.values()
+            elif kind in _CONTAINERS:
+                left += value
+            elif _can_change(kind) or value is buffer:
+                left += gc.get_referents(value)
+            elif kind is mmap.mmap:
+                state.append(value[:])
+            elif kind is _LOCK:
+                locks.append(repr(value))
+    return state, tuple(locks)
+
+
+@functools.cache
+def _can_change(kind):
+    """Whether this is a class of rlparts that is not frozen."""
+    is_frozen = "frozen" in kind.__setattr__.__name__
+    return kind.__module__.startswith("rlparts.") and not is_frozen
+
+
+def lines_of(call, buffer):
+    """Run `call`, and list the lines that it came to."""
+    lines, visits, guards, stored, state, locks = [], {}, set(), True, None, ()
 
     def note(frame):
-        nonlocal stored
-        place = frame.f_code.co_filename, frame.f_lineno
+        nonlocal stored, state, locks
+        place, earlier = (frame.f_code.co_filename, frame.f_lineno), state
         visits[place] = visits.get(place, -1) + 1
-        lines.append(Line(*place, visits[place], stored))
-        stored = False
+        if stored:
+            (state, locks), stored = _state(buffer), False
+        if changed := state is not earlier and state != earlier:
+            guards.clear()
+        guard = _innermost_block(frame), locks
+        lines.append(Line(*place, visits[place], changed, guard not in guards))
+        guards.add(guard)
 
     def note_store(code, number):
         nonlocal stored
         stored = stored or number in _storing_lines(code)
 
-    def is_traced(file):
-        return file.startswith(_TRACED) and not file.endswith(skipped)
-
-    _run_traced(call, is_traced, note, note_store)
+    _run_traced(call, lambda file: file.startswith(_TRACED), note, note_store)
     return lines
 
 
