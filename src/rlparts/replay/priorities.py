@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rlparts.replay.storage.memory import Extent, Memory
-from rlparts.replay.storage.ring import Ring, operand
+from rlparts.replay.storage.ring import Ring, assigning, at_once, operand
 from rlparts.saving.state import Rows, check_range
 from rlparts.validation import (
     Array,
@@ -180,9 +180,13 @@ class Priorities:
             masses[
                 self._drawable.searchsorted(ids, "right") == self._drawable.searchsorted(ids)
             ] = 0
-        highest = max(self._highest, priorities.item(priorities.argmax()))
-        self._is_intact, self._highest = False, highest
-        self._values.put(slots, priorities)
+        highest = priorities.item(priorities.argmax())
+        self._is_intact = False
+        if highest > self._highest:  # Ctrl-C must leave both changes, or neither.
+            plan = [(self._values, slots, priorities), (vars(self), "_highest", highest)]
+            at_once(assigning(plan))
+        else:
+            self._values.put(slots, priorities)
         self._tree.set(slots, masses)
         self._is_intact = True
 
