@@ -101,3 +101,7 @@ def replaced(tree, path, value):
     key, _, rest = path.partition(".")
     value = replaced(at_path(tree, key), rest, value) if rest else value
     return tree | {key: value} if isinstance(tree, dict) else tree._replace(**{key: value})
+
+
+def distance(achieved, desired):
+    return -np.abs(achieved - desired).sum(-1)

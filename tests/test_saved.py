@@ -16,6 +16,7 @@ from rlparts import (
     Frames,
     GumbelRoot,
     GumbelRule,
+    Hindsight,
     Mixture,
     NStep,
     Prioritized,
@@ -25,12 +26,13 @@ from rlparts import (
     ShapedDirichletNoise,
     Sparse,
     Step,
+    ValidationError,
 )
 from rlparts.targets import TwoHot
-from tests.helpers import assert_same
+from tests.helpers import assert_same, distance
 
 SAVED = Path(__file__).parent / "saved"
-VERSIONS = [1, 2]
+VERSIONS = [1, 2, 3]
 needs_numpy_2 = pytest.mark.skipif(np.__version__ < "2", reason="NumPy 2 pickled its arrays")
 
 
@@ -120,12 +122,63 @@ def test_compact_fields_and_places(version, suffix):
     assert sorted(batch.ids.tolist()) == [[-1, 2, 3], [2, 3, 4], [4, 5, 6]]
 
 
-def unpickled(name):
-    return opened(2, name, "pickle", None)
+def with_hindsight(compress):
+    return EpisodeBuffer(
+        10,
+        seed=0,
+        sampler=Prioritized(0.5, epsilon=0),
+        spec={"reward": np.float32, "extras": object},
+        view=NStep(3, gamma=0.5) if compress else Sequences(3),
+        frames=Frames(2, axis=-1, key="pixels", compress=compress),
+        hindsight=Hindsight(distance, "future" if compress else "episode"),
+    )
+
+
+def goal_step(stream, time):
+    def observation(time):
+        pixels = np.tile(np.uint8([time, time + 1]) + 50 * stream, (3, 1))
+        return {"pixels": pixels, "achieved_goal": [stream, time], "desired_goal": [9, 9]}
+
+    return Step(observation(time), time, 1, observation(time + 1), time == 3, False, {time: "text"})
+
+
+@pytest.mark.parametrize("name", ["hindsight", "hindsight-compressed"])
+def test_hindsight_and_two_streams(name):
+    """It holds the last 5 of 6 steps of streams 0 and 2. Steps 4 and 5 have errors 0 and 9."""
+    buffer = opened(1, name, "npz", with_hindsight("compressed" in name))
+    assert_same(
+        list(buffer), [goal_step(stream, time) for time in range(1, 6) for stream in (0, 2)]
+    )
+    assert buffer.get_priorities([3, 4, 5]) == pytest.approx([1, 0, 9])
+
+
+def with_abandoned_episodes():
+    """Seven writers in turn have left stream 0 after two steps, with their episodes open."""
+    buffer = EpisodeBuffer(20, view=NStep(3, gamma=0.5), seed=1)
+    for first in range(0, 14, 2):
+        buffer.extend(Step(k, 0, 1.0, k + 1, False) for k in (first, first + 1))
+        buffer._abandon_(0)
+    return buffer
+
+
+@pytest.mark.parametrize("suffix", ["npz", "pickle"])
+def test_abandoned_episodes(suffix):
+    """They still count as ends without a flag, so that an eighth is refused."""
+    buffer = opened(3, "abandoned", suffix, EpisodeBuffer(20, view=NStep(3, gamma=0.5), seed=1))
+    assert_same(list(buffer), list(with_abandoned_episodes()))
+    buffer.append(Step(14, 0, 1.0, 15, False))
+    assert buffer.get(range(15)).reward.tolist() == [1.5, 1] * 7 + [1]
+    buffer.append(Step(0, 0, 1.0, 1, False))
+    with pytest.raises(ValidationError, match="8 in a row"):
+        buffer.get([0])
+
+
+def unpickled(name, version=2):
+    return opened(version, name, "pickle", None)
 
 
 def doubled(data, rng):
-    """v2-on-sample.pickle names this function, so it must stay here."""
+    """The on-sample pickles name this function, so it must stay here."""
     return {"x": 2 * data["x"]}
 
 
@@ -136,8 +189,9 @@ def with_on_sample():
     return buffer
 
 
-def test_on_sample():
-    buffer, twin = unpickled("on-sample"), with_on_sample()
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_on_sample(version):
+    buffer, twin = unpickled("on-sample", version), with_on_sample()
     assert_same(list(buffer), list(twin))
     assert buffer.append({"x": 6}) == twin.append({"x": 6})
     batch = buffer.sample_batch(4)
@@ -157,8 +211,9 @@ def mixture():
     return mixed
 
 
-def test_mixture():
-    mixed, twin = unpickled("mixture"), mixture()
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_mixture(version):
+    mixed, twin = unpickled("mixture", version), mixture()
     assert mixed.shares == (0, 1)
     assert [buffer.stats().drawn for buffer in mixed.buffers] == [2, 5]
     for shares in [0, 1], [1, 0], [1, 2]:

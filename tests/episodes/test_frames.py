@@ -174,7 +174,12 @@ def test_several_frames_are_each_checked(options, match):
         EpisodeBuffer(9, **options).append(step(obs, obs))
 
 
-def test_stacks_along_the_last_axis_need_it_named():
-    stack = np.zeros((84, 84, 4), np.uint8)
+def test_channel_last_stacks_need_an_axis_and_are_then_stored_once():
+    film = np.random.default_rng(0).integers(0, 256, (84, 84, 24), np.uint8)
+    steps = [Step(film[..., k : k + 4], 0, 0, film[..., k + 1 : k + 5], False) for k in range(20)]
     with pytest.raises(ValidationError, match="axis"):
-        EpisodeBuffer(9, frames=Frames(4)).append(step(stack, stack))
+        EpisodeBuffer(20, frames=Frames(4)).append(steps[0])
+    buffer = EpisodeBuffer(20, frames=Frames(4, axis=-1))
+    buffer.extend(steps)
+    assert film.nbytes <= buffer.nbytes < 1.05 * film.nbytes
+    np.testing.assert_array_equal(buffer[7].obs, steps[7].obs)

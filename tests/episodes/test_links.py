@@ -21,16 +21,27 @@ def columns(obs, next_obs):
     return Step(obs, np.zeros(len(obs)), np.ones(len(obs)), next_obs, np.zeros(len(obs), bool))
 
 
+def observed(buffer, value):
+    """The observation, which under hindsight has to be a pair of goals."""
+    return {"achieved_goal": value, "desired_goal": value * 0} if buffer.hindsight else value
+
+
 def one_rollout_as_a_batch(buffer):
-    buffer.append_batch(columns(np.arange(200), np.arange(1, 201)))
+    steps = columns(np.arange(200), np.arange(1, 201))
+    obs, next_obs = observed(buffer, steps.obs), observed(buffer, steps.next_obs)
+    buffer.append_batch(steps._replace(obs=obs, next_obs=next_obs))
+
+
+def append_each(buffer, moves):
+    filled(buffer, [step(observed(buffer, a), observed(buffer, b)) for a, b in moves])
 
 
 def two_envs_on_one_stream(buffer, times=100):
-    filled(buffer, [step(start + k, start + k + 1) for k in range(times) for start in (0, 1000)])
+    append_each(buffer, [(start + k, start + k + 1) for k in range(times) for start in (0, 1000)])
 
 
 def normalised_afresh(buffer):
-    filled(buffer, [step(k / (k + 1), (k + 1) / (k + 1)) for k in range(200)])
+    append_each(buffer, [(k / (k + 1), (k + 1) / (k + 1)) for k in range(200)])
 
 
 MISTAKES = [
@@ -42,13 +53,14 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("mistake", "cause"), MISTAKES)
 @pytest.mark.parametrize(
-    "view", [THREE_STEPS, Sequences(3), Sequences(1, before=1), ReturnsToEnd(1)]
+    "view",
+    [THREE_STEPS, Sequences(3), Sequences(3, pad=False), Sequences(1, before=1), ReturnsToEnd(1)],
 )
 def test_a_read_that_follows_links_names_the_likely_cause(mistake, cause, view):
     mistake(buffer := EpisodeBuffer(1000, view=view, seed=0))
     before = snapshot(buffer), buffer.stats()
     reads = [buffer.sample, buffer.sample_batch, lambda k: buffer.get([k]), buffer.epoch]
-    for read in reads:
+    for read in reads * 2:
         with pytest.raises(ValidationError, match=cause):
             list(read(2))
     assert (snapshot(buffer), buffer.stats()) == before
@@ -58,12 +70,43 @@ def test_a_read_that_follows_links_names_the_likely_cause(mistake, cause, view):
 def test_the_mistake_matters_only_once_there_is_a_view_even_after_resume(mistake, cause, tmp_path):
     mistake(buffer := EpisodeBuffer(1000))
     assert len(buffer.sample(200)) == 200
+    assert buffer.sample_batch(8).data.reward.tolist() == [1] * 8
     buffer.save(tmp_path / "buffer.npz")
     (restored := EpisodeBuffer(200)).restore(tmp_path / "buffer.npz")
     for each in (copy.deepcopy(buffer), restored, buffer):
         each.view = THREE_STEPS
         with pytest.raises(ValidationError, match=cause):
             each.sample(1)
+        with pytest.raises(ValidationError, match=cause):
+            each.get([0])
+
+
+@pytest.mark.parametrize(("mistake", "cause"), MISTAKES)
+def test_a_checkpoint_with_a_view_does_not_hide_the_mistake(mistake, cause, tmp_path):
+    buffer, restored = (EpisodeBuffer(1000, view=THREE_STEPS) for _ in range(2))
+    mistake(buffer)
+    buffer.save(tmp_path / "saved.npz")
+    restored.restore(tmp_path / "saved.npz")
+    with pytest.raises(ValidationError, match=cause):
+        restored.sample_batch(8)
+
+
+@pytest.mark.parametrize("rollouts", [1, 2, 3])
+@pytest.mark.parametrize("capacity", [100, 200, 300, 1000])
+def test_rollout_after_rollout_with_no_streams_is_an_error(capacity, rollouts):
+    buffer = EpisodeBuffer(capacity, view=THREE_STEPS)
+    for obs in np.arange(200 * rollouts).reshape(rollouts, 200):
+        buffer.append_batch(columns(obs, obs + 1))
+    with pytest.raises(ValidationError, match="streams"):
+        buffer.sample_batch(8)
+
+
+@pytest.mark.parametrize(("mistake", "cause"), MISTAKES)
+def test_a_draw_with_hindsight_names_the_likely_cause(mistake, cause):
+    mistake(buffer := EpisodeBuffer(1000, hindsight=Hindsight(np.subtract)))
+    for read in [buffer.sample, buffer.sample_batch, buffer.epoch] * 2:
+        with pytest.raises(ValidationError, match=cause):
+            list(read(8))
 
 
 def test_hindsight_follows_links_too():
@@ -199,6 +242,20 @@ def test_an_obs_continues_the_next_obs_that_it_was_rounded_from(count, narrow):
     assert buffer.get(range(count)).reward.tolist() == [1.75] * (count - 2) + [1.5, 1]
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+@pytest.mark.parametrize("narrow, wide", [(np.float32, np.float64), (np.float16, np.float32)])
+def test_a_rounded_obs_continues_in_a_batch_and_between_draws(narrow, wide, at_once):
+    values = np.random.default_rng(0).normal(size=(21, 3)).astype(wide)
+    steps = columns(values[:-1].astype(narrow), values[1:])
+    buffer = EpisodeBuffer(100, view=THREE_STEPS)
+    if at_once:
+        buffer.append_batch(steps, streams=0)
+    for row in () if at_once else zip(*steps[:5], strict=True):
+        buffer.append(Step(*row))
+        buffer.sample_batch(1)
+    assert buffer.get(range(20)).reward.tolist() == [1.75] * 18 + [1.5, 1]
+
+
 @pytest.mark.parametrize("count", [2, 200])
 def test_an_obs_that_differs_in_the_sign_of_zero_starts_a_new_episode(count):
     buffer = filled(EpisodeBuffer(1000), [step(0.0, 0.0)] * count + [step(-0.0, 0.0)])
@@ -207,6 +264,7 @@ def test_an_obs_that_differs_in_the_sign_of_zero_starts_a_new_episode(count):
 
 def test_with_trust_flags_only_flags_and_end_episode_end_an_episode():
     normalised_afresh(buffer := EpisodeBuffer(1000, view=THREE_STEPS, trust_flags=True))
+    assert buffer.get(range(200)).reward.tolist() == [1.75] * 198 + [1.5, 1]
     buffer.end_episode()
     filled(buffer, [step(0, 1), step(5, 6, truncated=True), step(6, 7)])
     assert buffer.get(range(203)).reward.tolist() == [1.75] * 198 + [1.5, 1, 1.5, 1, 1]
@@ -227,6 +285,16 @@ def test_one_step_of_each_env_is_no_mistake(obs, next_obs):
     buffer = EpisodeBuffer(2000, view=THREE_STEPS)
     buffer.append_batch(columns(obs, next_obs))
     assert buffer.sample_batch(len(obs)).data.reward.tolist() == [1] * len(obs)
+
+
+@pytest.mark.parametrize("move", [0, 1])
+def test_envs_that_all_start_at_one_observation_are_no_mistake(move):
+    buffer, zeros = EpisodeBuffer(100, view=THREE_STEPS), np.zeros(8, int)
+    for time, reward in enumerate([1, 1.5, 1.75]):
+        buffer.append_batch(
+            Step(zeros + time * move, zeros, zeros + 1, zeros + (time + 1) * move, zeros)
+        )
+        assert buffer.get(range(8)).reward.tolist() == [reward] * 8
 
 
 @pytest.mark.parametrize("length", [16, 20])

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, Sequences, ValidationError, View
+from rlparts import EpisodeBuffer, NStep, Sequences, Step, ValidationError, View
 from tests.episodes.test_sequences import walk
 from tests.helpers import assert_same, filled, snapshot
 from tests.replay.documented import ReturnsToEnd
@@ -125,3 +125,13 @@ def test_a_views_own_error_reaches_the_caller_and_changes_nothing():
         with pytest.raises(ZeroDivisionError):
             call(2)
     assert (snapshot(buffer), buffer.stats()) == before
+
+
+def test_get_reads_through_another_view_and_leaves_the_buffers_own():
+    buffer = EpisodeBuffer(9, view=NStep(2, 0.5))
+    buffer.extend([Step(k, 0, 1, k + 1, False) for k in range(3)])
+    assert buffer.get([1], view=Sequences(3)).steps.obs.tolist() == [[1, 2, 0]]
+    assert buffer.get([1], view=View()).next_obs.tolist() == [2]
+    assert buffer.get([1]).next_obs.tolist() == [3]
+    with pytest.raises(ValidationError, match="view"):
+        buffer.get([1], view=NStep)

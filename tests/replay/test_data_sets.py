@@ -51,14 +51,6 @@ def test_an_epoch_with_a_seed_repeats_and_leaves_rng_alone():
     assert sorted(first) != first == again != other and snapshot(buffer) == before
 
 
-@pytest.mark.parametrize("sampler", [Uniform(), Uniform(replace=True), Prioritized()], ids=repr)
-def test_each_part_of_a_batch_has_old_and_new_rows_alike(sampler):
-    buffer = ReplayBuffer(100_000, sampler=sampler, seed=0)
-    buffer.append_batch(np.arange(100_000))
-    for part in buffer.sample_batch(1024).data.reshape(4, 256):
-        assert_frequencies(np.bincount(part // 25_000, minlength=4), np.full(4, 0.25))
-
-
 @pytest.mark.parametrize("kind", [ReplayBuffer, Counting])
 @pytest.mark.parametrize(
     ("call", "match"),
@@ -179,17 +171,6 @@ def test_stats():
     assert attrs.astuple(stats) == (5, 10, 10_000, 1000, 2, 40)
     with pytest.raises(AttributeError):
         stats.drawn = 0
-
-
-def test_restore_takes_any_capacity_that_holds_the_rows(tmp_path):
-    numbers(3, capacity=8).save(path := tmp_path / "buffer.npz")
-    for capacity in (3, 4):
-        (buffer := ReplayBuffer(capacity)).restore(path)
-        assert [row["x"] for row in buffer] == [0, 1, 2]
-    before = snapshot(small := numbers(1, capacity=2))
-    with pytest.raises(ValidationError, match=r"capacity.*3"):
-        small.restore(path)
-    assert snapshot(small) == before
 
 
 def define(monkeypatch, name, *fields):

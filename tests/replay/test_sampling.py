@@ -5,7 +5,15 @@ import random
 import numpy as np
 import pytest
 
-from rlparts import Prioritized, ReplayBuffer, Sampler, Uniform, ValidationError
+from rlparts import (
+    EpisodeBuffer,
+    Prioritized,
+    ReplayBuffer,
+    Sampler,
+    Step,
+    Uniform,
+    ValidationError,
+)
 from tests.helpers import filled, snapshot
 
 ROWS = [[0, 0, 1, 1, 0], [1, 1, 0.5, 2, 0], [2, 0, -1, 3, 1], [3, 1, 2, 4, 0], [4, 0, 0, 0, 1]]
@@ -128,3 +136,66 @@ def test_a_batch_that_no_memory_holds_is_refused(sampler, size):
     with pytest.raises(ValidationError, match="batch_size"):
         buffer.sample_batch(size)
     assert buffer.rng.bit_generator.state == state and buffer.stats().drawn == 0
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+@pytest.mark.parametrize("base", [Uniform, Prioritized])
+def test_a_draw_that_only_calls_super_gives_the_rows_of_its_base(kind, base):
+    class Passing(base):
+        def draw(self, *arguments):
+            return super().draw(*arguments)
+
+    ours, theirs = (numbered(kind, 100, s(), seed=7) for s in (base, Passing))
+    for seed in (7, None, None):
+        assert ours.sample(5, seed) == theirs.sample(5, seed)
+    if base is Uniform:
+        expected = sorted(np.random.RandomState(7).choice(100, 5, replace=False))
+        assert [step.obs for step in theirs.sample(5, seed=7)] == expected
+
+
+class Sorted(Sampler):
+    def draw(self, count, batch_size, rng, priorities):
+        return np.arange(batch_size) * (count // batch_size), None
+
+
+SAMPLERS = [Uniform(), Uniform(replace=True), Uniform(window=99_000), Prioritized(), Sorted()]
+
+
+def numbered(kind, count, sampler, seed=0):
+    """Steps of one episode, whose `obs` is their id."""
+    buffer, obs, flags = (
+        kind(count, sampler=sampler, seed=seed),
+        np.arange(count),
+        np.zeros(count, bool),
+    )
+    options = {"streams": 0} if kind is EpisodeBuffer else {}
+    buffer.append_batch(Step(obs, obs, np.ones(count), obs + 1, flags, flags, obs), **options)
+    return buffer
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: type(sampler).__name__)
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+def test_each_quarter_of_a_batch_has_old_and_new_rows_alike(kind, sampler):
+    batch = numbered(kind, 100_000, sampler).sample_batch(1024)
+    assert batch.data.obs.tolist() == batch.ids.tolist()
+    assert batch.ids.reshape(4, -1).mean(1) == pytest.approx([50_000] * 4, abs=7000)
+    for quarter in batch.ids.reshape(4, -1):
+        assert_frequencies(np.bincount(quarter // 25_000, minlength=4), np.full(4, 0.25))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=lambda sampler: type(sampler).__name__)
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+def test_a_batch_has_the_rows_of_sample_and_ascends_only_under_an_integer_seed(kind, sampler):
+    one, other = numbered(kind, 500, sampler), numbered(kind, 500, sampler)
+    for _ in range(3):
+        ids = one.sample_batch(32).ids.tolist()
+        assert ids != sorted(ids) == [step.obs for step in other.sample(32)]
+    ids = one.sample_batch(32, seed=7).ids.tolist()
+    assert ids == sorted(ids) == [step.obs for step in other.sample(32, seed=7)]
+
+
+def test_weights_are_shuffled_with_their_rows():
+    buffer = ReplayBuffer(50, sampler=Prioritized(1, beta=1, epsilon=0), seed=0)
+    buffer.extend(range(50), priorities=np.arange(50) + 1)
+    _, ids, weights = buffer.sample_batch(64)
+    assert weights == pytest.approx((ids.min() + 1) / (ids + 1))

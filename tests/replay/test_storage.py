@@ -1,8 +1,8 @@
 import collections
-import contextlib
 import dataclasses
 import gc
 import itertools
+import pickle
 import sys
 import threading
 import weakref
@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from rlparts import ReplayBuffer, ValidationError
+from rlparts import EpisodeBuffer, ReplayBuffer, Step, ValidationError
 from tests.helpers import assert_same, filled, plain, snapshot
 from tests.replay.test_subclassing import Counting
 
@@ -364,9 +364,9 @@ def test_unsigned_hashes_go_in_together():
 def test_an_error_in_rounding_leaves_no_half_written_row():
     buffer = filled(ReplayBuffer(1, spec={1: np.float32}), [(1, np.ones(2))])
     refused(buffer, buffer.append, (2, np.array([1e39, 5])), match="pinned")
-    with np.errstate(all="raise"), contextlib.suppress(FloatingPointError):
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
         buffer.append((2, np.array([1e-60, 5])))
-    assert plain(buffer[0]) in (plain((1, [1, 1])), plain((2, [0, 5])))
+    assert plain(buffer[0]) == plain((1, [1, 1]))
 
 
 class Labelled:
@@ -428,3 +428,46 @@ def test_a_dataclass_that_is_also_a_mapping_comes_back_as_its_class(tmp_path):
 
     dicts = filled(ReplayBuffer(9), [{"obs": 1, "reward": 0.5}, Transition(obs=2, reward=1.5)])
     assert dicts[1] == {"obs": 2, "reward": 1.5}
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+@pytest.mark.parametrize("write", ["append", "extend", "append_batch", "update"])
+def test_one_float_frame_does_not_widen_a_large_field(kind, write):
+    """The 350 MB are only reserved. As float64 they would be 2.8 GB."""
+    buffer, frame = kind(50_000), np.ones((84, 84), np.uint8)
+    buffer.append(Step(0, 0, 0, 1, False, False, {"frame": frame}))
+    stray = Step(1, 0, 0, 2, False, False, {"frame": frame / 3})
+    batch = Step([1], [0], [0], [2], [False], [False], {"frame": [frame / 3]})
+    arguments = {
+        "append": [stray],
+        "extend": [[stray]],
+        "append_batch": [batch],
+        "update": [[0], {"extras": batch.extras}],
+    }
+    with pytest.raises(ValidationError, match=r"extras\.frame.*`spec`"):
+        getattr(buffer, write)(*arguments[write])
+    assert len(buffer) == 1
+    assert buffer[0].extras["frame"].dtype == np.uint8
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+def test_extend_refuses_a_data_frame_whose_iteration_would_give_its_labels(kind):
+    pandas = pytest.importorskip("pandas")
+    with pytest.raises(ValidationError, match="append_batch"):
+        kind(4).extend(pandas.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}))
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+def test_a_pandas_row_is_refused_and_its_dict_is_stored_by_label(kind):
+    pandas, buffer = pytest.importorskip("pandas"), kind(4)
+
+    def append(row):
+        buffer.append(Step(0, 0, 0, 1, False, False, row) if kind is EpisodeBuffer else row)
+
+    rows = pandas.Series({"a": 1.0, "b": 2.0}), pandas.Series({"b": 4.0, "a": 3.0})
+    refused(buffer, append, rows[0], match="Series with the labels")
+    for row in rows:
+        append(dict(row))
+        buffer = pickle.loads(pickle.dumps(buffer))
+    stored = [row.extras if kind is EpisodeBuffer else row for row in buffer]
+    assert stored == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]

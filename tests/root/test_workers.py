@@ -167,18 +167,12 @@ def test_values_in_a_class_body_take_effect():
     assert draw(Seeded()) == draw(Annotated()) == draw(RootNoiseMixer(seed=3))
 
 
-def test_a_seed_declared_as_a_field_takes_effect_or_is_an_error():
-    try:
+def test_attrs_refuses_a_seed_that_is_declared_as_a_field():
+    class Seeded(RootNoiseMixer):
+        seed: int = 3
 
-        @attrs.define
-        class Seeded(RootNoiseMixer):
-            seed: int = 3
-
-        mixer = Seeded()
-    except (SyntaxError, ValueError) as error:
-        assert "seed" in str(error)
-    else:
-        assert draw(mixer) == draw(RootNoiseMixer(seed=3))
+    with pytest.raises(SyntaxError, match="'seed'"):
+        attrs.define(Seeded)
 
 
 def test_a_dataclass_subclass_is_a_clear_error():
@@ -195,6 +189,7 @@ def test_a_mixer_that_is_a_torch_module_has_its_layers_parameters():
 
     class Learned(RootNoiseMixer, torch.nn.Module):
         def __init__(self):
+            torch.nn.Module.__init__(self)
             super().__init__(seed=0)
             self.layer = torch.nn.Linear(2, 2)
 

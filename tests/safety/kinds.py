@@ -22,6 +22,7 @@ from rlparts import (
     Sparse,
     Step,
 )
+from tests.helpers import distance
 from tests.oracle import EpisodeOracle, Oracle
 
 CAPACITY, WINDOW, LENGTH = 12, 7, 2
@@ -95,10 +96,6 @@ class Sight(NamedTuple):
 
 def _noise(key, size):
     return _NOISE[key * 131 % (len(_NOISE) - size) :][:size].copy()
-
-
-def distance(achieved, desired):
-    return -np.abs(achieved - desired).sum(-1)
 
 
 class Kind(NamedTuple):

@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Step, ValidationError
-from tests.safety import calls, format_1
+from tests.safety import calls
 from tests.safety.kinds import KINDS, fingerprint
+from tests.test_saved import SAVED, with_hindsight
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # Some of these fork beside a thread.
 METHODS = multiprocessing.get_all_start_methods()
@@ -192,12 +193,12 @@ def test_a_resumed_run_gives_its_workers_the_streams_that_were_next(pool, tmp_pa
 
 @pytest.mark.parametrize("seed", [None, 0, 7, np.random.default_rng(7)])
 def test_any_seed_takes_the_state_of_a_format_1_file(seed):
-    buffer = format_1.new(compress=False)  # The file is from such a buffer, before any draw.
+    buffer = with_hindsight(compress=False)  # The file is from such a buffer, before any draw.
     saved = buffer.rng.bit_generator.state
     buffer.seed = seed
     buffer.rng.random()
     own = buffer.rng.bit_generator.state
-    buffer.restore(format_1.FOLDER / "v1-plain.npz")
+    buffer.restore(SAVED / "v1-hindsight.npz")
     assert buffer.rng.bit_generator.state == (own if seed is None else saved)
 
 
@@ -297,7 +298,8 @@ def test_a_child_never_reads_what_its_parent_wrote_to_scratch_files_later(kind, 
         lambda buffer: sorted(next(buffer.epoch(4)).data.obs),
         lambda buffer: numbers(copy.deepcopy(buffer)),
         lambda buffer: numbers(pickle.loads(pickle.dumps(buffer))),
-        lambda buffer: (other := kind(4), other.extend(buffer), numbers(other))[-1],
+        lambda buffer: kind(4).extend(buffer),
+        lambda buffer: buffer.save(tmp_path / "child.npz"),
     ]
 
     def read_every_way():
@@ -307,13 +309,11 @@ def test_a_child_never_reads_what_its_parent_wrote_to_scratch_files_later(kind, 
                 results.append(read(buffer))
             except ValidationError as error:
                 results.append(str(error).partition(":")[0])
-        with contextlib.suppress(ValidationError):
-            buffer.save(tmp_path / "child.npz")
         return results
 
     with forked(read_every_way) as result:
         buffer.append(step(50))
-        assert all(rows in ([0, 1, 2, 3], "scratch_dir") for rows in result())
+        assert result() == ["scratch_dir"] * len(reads)
     assert numbers(buffer) == [1, 2, 3, 50]
     assert not os.listdir(tmp_path)
 
@@ -326,13 +326,16 @@ def test_nothing_that_a_child_does_changes_its_parents_scratch_files(kind, tmp_p
     writes += [calls.update, calls.update_priorities, calls.merge, calls.clear, calls.append]
 
     def write_every_way():
+        allowed = []
         for write in writes:
             try:
                 write(world).run()
+                allowed.append(write)
             except ValidationError as error:
                 assert "scratch_dir" in str(error)
+        return allowed
 
-    assert in_fork(write_every_way) is None
+    assert in_fork(write_every_way) == [calls.update_priorities, calls.clear]  # They write no row.
     assert kind.look(world.buffer) == kind.expect(world.history)
 
 

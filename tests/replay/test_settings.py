@@ -1,10 +1,8 @@
-"""A setting takes effect or is an error, and so is input that could be misread."""
+"""A setting that is assigned, or stated in a subclass, takes effect or is an error."""
 
 import dataclasses
-import pickle
 
 import attrs
-import numpy as np
 import pytest
 
 from rlparts import (
@@ -90,17 +88,28 @@ def plain(cls):
 each_style = pytest.mark.parametrize("style", [plain, attrs.define, attrs.define(slots=False)])
 
 
-@pytest.mark.parametrize("annotations", [{}, {"seed": int}])
 @each_style
 @both_buffers
-def test_a_seed_in_a_class_body_takes_effect_or_is_an_error(kind, style, annotations):
-    try:
-        seeded = style(type("Seeded", (kind,), {"seed": 3, "__annotations__": dict(annotations)}))
-    except SyntaxError as error:  # attrs itself refuses a second parameter of that name.
-        assert annotations and style is not plain and "'seed'" in str(error)
-    else:
+def test_a_seed_in_a_class_body_takes_effect(kind, style):
+    class Seeded(kind):
+        seed = 3
+
+    class Annotated(kind):
+        seed: int = 3
+
+    for seeded in style(Seeded), Annotated:
         assert drawn(seeded(100)) == drawn(kind(100, seed=3))
         assert drawn(seeded(100, seed=4)) == drawn(kind(100, seed=4))
+
+
+@pytest.mark.parametrize("slots", [True, False])
+@both_buffers
+def test_attrs_refuses_a_seed_that_is_declared_as_a_field(kind, slots):
+    class Annotated(kind):
+        seed: int = 3
+
+    with pytest.raises(SyntaxError, match="'seed'"):
+        attrs.define(slots=slots)(Annotated)
 
 
 @each_style
@@ -157,11 +166,13 @@ def test_a_buffer_and_a_sampler_can_be_torch_modules(kind):
 
     class Learned(Uniform, torch.nn.Module):
         def __init__(self):
+            torch.nn.Module.__init__(self)
             super().__init__()
             self.layer = torch.nn.Linear(2, 1)
 
     class Encoding(kind, torch.nn.Module):
         def __init__(self, capacity):
+            torch.nn.Module.__init__(self)
             super().__init__(capacity, sampler=Learned(), seed=3)
             self.layer = torch.nn.Linear(3, 1)
 
@@ -169,76 +180,3 @@ def test_a_buffer_and_a_sampler_can_be_torch_modules(kind):
     assert [p.numel() for p in buffer.sampler.parameters()] == [2, 1]
     assert {3, 1} <= {p.numel() for p in buffer.parameters()}
     assert sorted(drawn(buffer)) == sorted(drawn(kind(100, seed=3)))
-
-
-@both_buffers
-@pytest.mark.parametrize("base", [Uniform, Prioritized])
-def test_a_draw_that_only_calls_super_gives_the_rows_of_its_base(kind, base):
-    class Passing(base):
-        def draw(self, *arguments):
-            return super().draw(*arguments)
-
-    ours, theirs = (filled(kind(100, sampler=s(), seed=7)) for s in (base, Passing))
-    for seed in (7, None, None):
-        assert ours.sample(5, seed) == theirs.sample(5, seed)
-    if base is Uniform:
-        expected = sorted(np.random.RandomState(7).choice(100, 5, replace=False))
-        assert [step.obs for step in theirs.sample(5, seed=7)] == expected
-
-
-def test_channel_last_stacks_need_an_axis_and_are_then_stored_once():
-    film = np.random.default_rng(0).integers(0, 256, (84, 84, 24), np.uint8)
-    steps = [Step(film[..., k : k + 4], 0, 0, film[..., k + 1 : k + 5], False) for k in range(20)]
-    with pytest.raises(ValidationError, match="axis"):
-        EpisodeBuffer(20, frames=Frames(4)).append(steps[0])
-    buffer = EpisodeBuffer(20, frames=Frames(4, axis=-1))
-    buffer.extend(steps)
-    assert film.nbytes <= buffer.nbytes < 1.05 * film.nbytes
-    np.testing.assert_array_equal(buffer[7].obs, steps[7].obs)
-
-
-@both_buffers
-@pytest.mark.parametrize("write", ["append", "extend", "append_batch", "update"])
-def test_one_float_frame_does_not_widen_a_large_field(kind, write):
-    """The 350 MB are only reserved. As float64 they would be 2.8 GB."""
-    buffer, frame = kind(50_000), np.ones((84, 84), np.uint8)
-    buffer.append(Step(0, 0, 0, 1, False, False, {"frame": frame}))
-    stray = Step(1, 0, 0, 2, False, False, {"frame": frame / 3})
-    batch = Step([1], [0], [0], [2], [False], [False], {"frame": [frame / 3]})
-    arguments = {
-        "append": [stray],
-        "extend": [[stray]],
-        "append_batch": [batch],
-        "update": [[0], {"extras": batch.extras}],
-    }
-    with pytest.raises(ValidationError, match=r"extras\.frame.*`spec`"):
-        getattr(buffer, write)(*arguments[write])
-    assert len(buffer) == 1
-    assert buffer[0].extras["frame"].dtype == np.uint8
-
-
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("reopened", [False, True])
-def test_a_pandas_row_is_stored_by_label_or_refused(nested, reopened):
-    pandas = pytest.importorskip("pandas")
-    buffer = EpisodeBuffer(4) if nested else ReplayBuffer(4)
-
-    def append(row):
-        buffer.append(Step(0, 0, 0, 1, False, False, row) if nested else row)
-
-    try:
-        append(pandas.Series({"a": 1.0, "b": 2.0}))
-        buffer = pickle.loads(pickle.dumps(buffer)) if reopened else buffer
-        append(pandas.Series({"b": 4.0, "a": 3.0}))
-    except ValidationError as error:
-        assert "Series" in str(error) or "label" in str(error)
-    else:
-        rows = [row.extras if nested else row for row in buffer]
-        assert [(row["a"], row["b"]) for row in rows] == [(1, 2), (3, 4)]
-
-
-@both_buffers
-def test_extend_refuses_a_data_frame_whose_iteration_would_give_its_labels(kind):
-    pandas = pytest.importorskip("pandas")
-    with pytest.raises(ValidationError, match="append_batch"):
-        kind(4).extend(pandas.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}))

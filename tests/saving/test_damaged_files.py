@@ -16,10 +16,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlparts import EpisodeBuffer, ReplayBuffer, Sequences, Step, ValidationError
+from rlparts import EpisodeBuffer, Sequences, ValidationError
 from tests import test_saved
 from tests.helpers import plain
-from tests.safety import calls, format_1
+from tests.safety import calls
 from tests.safety.kinds import KINDS
 
 resource = pytest.importorskip("resource")
@@ -28,14 +28,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory as 
 EXAMPLES = 4000 if os.environ.get("RLPARTS_THOROUGH") else 40
 SPARE_BYTES, CPU_SECONDS = 100 * 2**20, 5
 
-FORMAT_1 = {
-    "v1-replay": (test_saved.SAVED / "v1-replay.npz", test_saved.replay),
-    "v1-frames": (test_saved.SAVED / "v1-frames.npz", lambda: test_saved.episodes(False)),
-    "v1-compressed": (test_saved.SAVED / "v1-compressed.npz", lambda: test_saved.episodes(True)),
-    "v1-rich": (format_1.FOLDER / "v1-plain.npz", lambda: format_1.new(False)),
-    "v1-rich-compressed": (format_1.FOLDER / "v1-compressed.npz", lambda: format_1.new(True)),
+OLDER = {
+    "v1-replay": test_saved.replay,
+    "v1-frames": lambda: test_saved.episodes(False),
+    "v1-compressed": lambda: test_saved.episodes(True),
+    "v1-hindsight": lambda: test_saved.with_hindsight(False),
+    "v1-hindsight-compressed": lambda: test_saved.with_hindsight(True),
+    "v2-compact": test_saved.compact,
 }
-FORMAT_2 = {f"v2-{kind}": kind for kind in KINDS}
+CURRENT = {str(kind): kind for kind in KINDS}
 
 
 class Checkpoint:
@@ -43,12 +44,13 @@ class Checkpoint:
 
     def __init__(self, name, folder):
         self.path = folder / "damaged.npz"
-        if name in FORMAT_1:
-            source, self.new_buffer = FORMAT_1[name]
+        if name in OLDER:
+            source, self.new_buffer = test_saved.SAVED / f"{name}.npz", OLDER[name]
         else:
-            source, self.new_buffer = folder / f"{name}.npz", FORMAT_2[name].new
+            source, self.new_buffer = folder / f"{name}.npz", CURRENT[name].new
             if not source.exists():
-                calls.World(FORMAT_2[name], None).fill().buffer.save(source)
+                calls.World(CURRENT[name], None).fill().buffer.save(source)
+        self.source = source
         with np.load(source) as file:
             self.arrays = dict(file)
         texts = [name for name, array in self.arrays.items() if array.dtype.kind == "S"]
@@ -205,7 +207,7 @@ def no_sync(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
-@pytest.mark.parametrize("name", [*FORMAT_1, *FORMAT_2])
+@pytest.mark.parametrize("name", [*OLDER, *CURRENT])
 @settings(max_examples=EXAMPLES)
 @given(random=st.randoms(use_true_random=True), count=st.sampled_from([1, 1, 2, 3]))
 def test_inconsistent_content_is_refused_or_can_be_used(name, folder, random, count):
@@ -221,11 +223,11 @@ def damaged(name, folder, random, count):
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-@pytest.mark.parametrize("name", [*FORMAT_1, *FORMAT_2])
+@pytest.mark.parametrize("name", [*OLDER, *CURRENT])
 def test_a_file_that_was_only_repacked_opens(name, folder, save):
     checkpoint = Checkpoint(name, folder)
     original, repacked = checkpoint.new_buffer(), checkpoint.new_buffer()
-    original.restore(FORMAT_1[name][0] if name in FORMAT_1 else folder / f"{name}.npz")
+    original.restore(checkpoint.source)
     with capped():
         repacked.restore(checkpoint.write(save))
     assert len(original) == checkpoint.storage["count"]
@@ -241,24 +243,24 @@ def with_last(value):
     "name, member, change",
     [
         ("v1-frames", "links/gaps", with_last(-1)),
-        ("v2-rich-episodes", "links/streams", with_last(-1)),
-        ("v2-rich-episodes", "links/places", with_last(-1)),
-        ("v2-rich-episodes", "links/heads", with_last(-2)),
+        ("rich-episodes", "links/streams", with_last(-1)),
+        ("rich-episodes", "links/places", with_last(-1)),
+        ("rich-episodes", "links/heads", with_last(-2)),
         ("v1-frames", "data/obs", lambda array: array[:, :1]),
         ("v1-replay", "data/obs.0", lambda array: array[:, :1]),
-        ("v2-dense-replay", "data/list", lambda array: array[:, :1]),
-        ("v2-dense-replay", "data/list", lambda array: array.astype(np.float32)),
-        ("v2-rich-replay", "data/bits", lambda array: array[:, :1]),
+        ("dense-replay", "data/list", lambda array: array[:, :1]),
+        ("dense-replay", "data/list", lambda array: array.astype(np.float32)),
+        ("rich-replay", "data/bits", lambda array: array[:, :1]),
         ("v1-frames", "frames/pages", lambda array: array[:, :1]),
         ("v1-frames", "data/obs", np.asfortranarray),
-        ("v2-dense-replay", "data/list", np.asfortranarray),
+        ("dense-replay", "data/list", np.asfortranarray),
         ("v1-replay", "priorities/masses", with_last(-1)),
-        ("v1-rich", "priorities/masses", with_last(-1)),
-        ("v2-dense-replay", "priorities/values", with_last(-1)),
+        ("v1-hindsight", "priorities/masses", with_last(-1)),
+        ("dense-replay", "priorities/values", with_last(-1)),
         ("v1-frames", "frames/numbers", with_last(3e7)),
         ("v1-compressed", "frames/numbers", with_last(3e7)),
-        ("v2-rich-episodes", "frames/obs.plain/numbers", with_last(3e7)),
-        ("v2-rich-episodes", "data/obs.plain", with_last(3e7)),
+        ("rich-episodes", "frames/obs.plain/numbers", with_last(3e7)),
+        ("rich-episodes", "data/obs.plain", with_last(3e7)),
     ],
 )
 @pytest.mark.parametrize("tell_state", [False, True])
@@ -270,7 +272,7 @@ def test_an_impossible_member_is_refused(name, member, change, tell_state, folde
 
 @pytest.mark.parametrize("part", ["sampler", "view", "rng", "settings"])
 @pytest.mark.parametrize("value", [1, {}])
-@pytest.mark.parametrize("name", ["v1-frames", "v2-dense-episodes"])
+@pytest.mark.parametrize("name", ["v1-frames", "dense-episodes"])
 def test_a_senseless_part_of_the_state_is_refused(name, value, part, folder):
     checkpoint = Checkpoint(name, folder)
     checkpoint.texts["state"][part] = value
@@ -278,19 +280,8 @@ def test_a_senseless_part_of_the_state_is_refused(name, value, part, folder):
 
 
 @pytest.mark.parametrize("count", [13, 10**9])
-@pytest.mark.parametrize("name", ["v1-replay", "v1-frames", *FORMAT_2])
+@pytest.mark.parametrize("name", ["v1-replay", "v1-frames", *CURRENT])
 def test_a_count_above_the_capacity_is_refused(name, count, folder):
     checkpoint = Checkpoint(name, folder)
     checkpoint.storage.update(count=count, next_id=count)
     assert refused_or_usable(checkpoint) == "refused"
-
-
-@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
-def test_three_rows_saved_at_capacity_8_are_restored_at_4(kind, tmp_path):
-    steps = [Step(k, k, 1.0, k + 1, False) for k in range(3)]
-    (saved := kind(8)).extend(steps)
-    saved.save(tmp_path / "saved.npz")
-    (restored := kind(4)).restore(tmp_path / "saved.npz")
-    assert list(restored) == steps
-    with pytest.raises(ValidationError, match="capacity"):
-        kind(2).restore(tmp_path / "saved.npz")

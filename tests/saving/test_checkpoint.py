@@ -15,7 +15,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Uniform, ValidationError
+from rlparts import EpisodeBuffer, Prioritized, ReplayBuffer, Step, Uniform, ValidationError
 from rlparts.saving.atomic_file import replacing
 from tests.helpers import assert_same, filled, snapshot
 from tests.replay.test_subclassing import Counting
@@ -325,3 +325,17 @@ def test_save_and_restore_leave_no_file_open(path):
     buffer.save(path)
     buffer.restore(path)
     assert len(os.listdir("/dev/fd")) <= before
+
+
+@pytest.mark.parametrize("kind", [ReplayBuffer, EpisodeBuffer])
+def test_restore_takes_any_capacity_that_holds_the_rows(kind, path):
+    steps = [Step(k, k, 1.0, k + 1, False) for k in range(3)]
+    filled(kind(8), steps).save(path)
+    for capacity in (3, 4):
+        (buffer := kind(capacity)).restore(path)
+        assert list(buffer) == steps
+    for small in kind(2), filled(kind(2), steps[:1]):
+        before = snapshot(small)
+        with pytest.raises(ValidationError, match=r"capacity.*3"):
+            small.restore(path)
+        assert snapshot(small) == before

@@ -10,7 +10,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from rlparts import EpisodeBuffer, Frames, Prioritized, ReplayBuffer, Step
+import rlparts
+from rlparts import EpisodeBuffer, Frames, Prioritized, ReplayBuffer, Step, randomness
 from rlparts.saving import state
 from tests.safety import calls
 from tests.safety.kinds import KINDS, lock_is_free
@@ -73,6 +74,28 @@ def test_other_ways_to_pickle_rows_that_take_many_pieces(clone):
     np.testing.assert_array_equal(clone(buffer).get(range(100)), rows)
 
 
+@pytest.mark.parametrize("seed", [None, 0])
+@each_kind
+def test_a_pickle_names_only_public_classes_and_two_functions(kind, seed):
+    """Any name in a pickle has to stay for as long as that pickle is to open."""
+    named = set()
+
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            found = super().find_class(module, name)
+            if module.partition(".")[0] == "rlparts":
+                named.add(found)
+            return found
+
+    buffer = calls.World(kind, None).fill().buffer
+    buffer.seed = seed
+    Listing(io.BytesIO(pickle.dumps(buffer))).load()
+    public = [getattr(rlparts, name) for name in rlparts.__all__]
+    others = named - {each for each in public if isinstance(each, type)}
+    assert type(buffer) in named
+    assert others == {randomness.to_generator if seed is None else randomness.from_state}
+
+
 def test_a_subclass_that_refers_to_itself():
     class Linked(ReplayBuffer):
         pass
@@ -94,6 +117,9 @@ def test_a_pickle_loads_after_its_scratch_dir_has_gone(kind, tmp_path):
     calls.check_finished(kind, copy, calls.Call(None, world.history))
 
 
+UNPICKLABLE = (lambda data, rng: data,)
+
+
 class FullDisk:
     def __init__(self, room):
         self.room = room
@@ -112,10 +138,10 @@ def test_a_failed_dump_leaves_the_lock_free_while_its_traceback_lives(
 ):
     """A notebook keeps the last traceback, and so does `failure` here."""
     monkeypatch.setattr(state, "CHUNK_BYTES", 8)  # As many pieces as a large buffer has.
-    on_sample = (lambda data, rng: data) if cause == "option" else None
+    on_sample = UNPICKLABLE[0] if cause == "option" else None
     buffer = filled(kind, capacity=400, on_sample=on_sample, spec={"action": object})
-    buffer.update([0], {"action": [(lambda: None) if cause == "row" else None]})
-    with pytest.raises((OSError, pickle.PicklingError, AttributeError)) as failure:
+    buffer.update([0], {"action": [UNPICKLABLE[0] if cause == "row" else None]})
+    with pytest.raises(OSError if cause == "disk" else pickle.PicklingError) as failure:
         dump(buffer, FullDisk(3000 if cause == "disk" else 10**7), 3)
     assert lock_is_free(buffer), failure.value
 
