@@ -236,6 +236,7 @@ def deepcopy(world):
     return Call(functools.partial(copy.deepcopy, world.buffer), world.history)
 
 
+_OVERRIDDEN = list(map(_through_an_override, [extend, append_batch, merge]))
 CALLS = [
     append,
     append_when_sweeps_are_due,
@@ -263,8 +264,28 @@ CALLS = [
     deepcopy,
     first_append,
     first_batch,
-    *map(_through_an_override, [extend, append_batch, merge]),
+    *_OVERRIDDEN,
 ]
+
+
+# Calls that are here for the lines that they add to plainer ones, and those plainer ones.
+VARIANTS = {
+    append_when_sweeps_are_due: [append],
+    append_into_gaps: [append],
+    widen: [append],
+    first_append: [widen],
+    first_batch: [append_batch, first_append],
+    extend: [append_batch],
+    wrap_around: [append_batch],
+    oversize: [extend],
+    append_episode: [extend],
+    append_another_episode: [append_episode],
+    merge: [extend],
+    draw_after_many: [draw],
+    draw_after_turns: [draw],
+    draw_after_a_new_stream: [draw],
+    **{call: [append, update_priorities] for call in _OVERRIDDEN},
+}
 
 
 def calls_of(kind):

@@ -18,7 +18,6 @@ import rlparts
 
 _TRACED = (os.path.dirname(rlparts.__file__), "<rlparts generated", contextlib.__file__)
 _LOCK = type(threading.RLock())
-_NUMBERS_AND_TEXT, _CONTAINERS = {int, float, bool, str, bytes}, {list, set, tuple}
 
 
 class Line(NamedTuple):
@@ -116,50 +115,62 @@ def _storing_lines(code):
     return set() if code.co_name == "__init__" else lines
 
 
-def _state(buffer):
-    """All that can be reached from a buffer, in a form for `==`, and apart from that its locks."""
-    state, locks, seen, left = [], [], set(), [buffer]
-    for value in left:
-        kind = type(value)
-        if kind in _NUMBERS_AND_TEXT:
-            state.append(value)
-        elif id(value) not in seen:
-            seen.add(id(value))
-            if kind is np.ndarray:
-                state.append(value.tobytes())
-            elif kind is dict:
-                left += value.values()
-            elif kind in _CONTAINERS:
-                left += value
-            elif _can_change(kind) or value is buffer:
-                left += gc.get_referents(value)
-            elif kind is mmap.mmap:
-                state.append(value[:])
-            elif kind is _LOCK:
-                locks.append(repr(value))
-    return state, tuple(locks)
+class _Watch:
+    """Notices a change in anything that can be reached from a buffer."""
+
+    def __init__(self, buffer):
+        self._buffer = buffer
+        self._start_over()
+
+    def _start_over(self):
+        self._holders, self._arrays, self._maps, self._locks = [], [], [], []
+        lists = {np.ndarray: self._arrays, mmap.mmap: self._maps, _LOCK: self._locks}
+        seen, left = set(), [self._buffer]
+        for value in left:
+            if id(value) not in seen:
+                seen.add(id(value))
+                if type(value) in lists:
+                    lists[type(value)].append(value)
+                elif _is_holder(type(value)) or value is self._buffer:
+                    self._holders.append(value)
+                    left += gc.get_referents(value)
+        self._held = gc.get_referents(*self._holders)  # Kept, so that no id is used again.
+        self._state = self._look()
+
+    def _look(self):
+        data = [*map(np.ndarray.tobytes, self._arrays), *map(bytes, self._maps)]
+        return list(map(id, gc.get_referents(*self._holders))), data
+
+    def has_changed(self):
+        """Since the last call."""
+        changed = self._look() != self._state
+        if changed:
+            self._start_over()
+        return changed
+
+    def locks(self):
+        return repr(self._locks)
 
 
 @functools.cache
-def _can_change(kind):
-    """Whether this is a class of rlparts that is not frozen."""
-    is_frozen = "frozen" in kind.__setattr__.__name__
-    return kind.__module__.startswith("rlparts.") and not is_frozen
+def _is_holder(kind):
+    """Whether this is a container, or a class of rlparts that is not frozen."""
+    is_ours = kind.__module__.startswith("rlparts.") and "frozen" not in kind.__setattr__.__name__
+    return is_ours or kind in (dict, list, set, tuple)
 
 
 def lines_of(call, buffer):
     """Run `call`, and list the lines that it came to."""
-    lines, visits, guards, stored, state, locks = [], {}, set(), True, None, ()
+    lines, visits, guards, stored, watch = [], {}, set(), False, _Watch(buffer)
 
     def note(frame):
-        nonlocal stored, state, locks
-        place, earlier = (frame.f_code.co_filename, frame.f_lineno), state
+        nonlocal stored
+        place = frame.f_code.co_filename, frame.f_lineno
         visits[place] = visits.get(place, -1) + 1
-        if stored:
-            (state, locks), stored = _state(buffer), False
-        if changed := state is not earlier and state != earlier:
+        changed, stored = not lines or (stored and watch.has_changed()), False
+        if changed:
             guards.clear()
-        guard = _innermost_block(frame), locks
+        guard = _innermost_block(frame), watch.locks()
         lines.append(Line(*place, visits[place], changed, guard not in guards))
         guards.add(guard)
 
