@@ -42,6 +42,7 @@ def test_any_stacks_read_back_unchanged(compress):
     assert list(filled(EpisodeBuffer(9, frames=Frames(3, compress=compress)), steps)) == steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, -1])
 def test_a_step_takes_about_one_frame(axis):
     buffer = play(EpisodeBuffer(6000, frames=Frames(4, axis)), 8000, 200, noise, 8, axis)
@@ -54,6 +55,7 @@ def test_one_step_episodes_still_fill_the_capacity():
     assert all(map(np.array_equal, read_all(shared)[:6], read_all(whole)[:6]))
 
 
+@pytest.mark.slow
 def test_compression_costs_little_on_noise_and_saves_much_on_sprites():
     background = noise(np.random.default_rng(1))
 

@@ -233,6 +233,7 @@ RARITIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 25])
 @pytest.mark.parametrize("sampler", ["distinct", "replace", "prioritized"])
 @pytest.mark.parametrize("case", RARITIES)

@@ -6,14 +6,22 @@ pytest.importorskip("tqdm")
 import alphazero_tictactoe as alphazero
 
 
+@pytest.mark.slow
 def test_a_short_run_stops_losing_to_a_perfect_player():
     _, curve = alphazero.train("dirichlet", seed=9, rounds=14)
     assert curve[0, 1] > 20
     assert curve[-1, 1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exploration", ["shaped", "gumbel", "none"])
-def test_every_exploration_teaches_the_network(exploration):
+def test_every_exploration_teaches_the_network(exploration, monkeypatch):
+    count_losses = alphazero.count_losses
+
+    def only_without_search(network, seed, simulations=None):
+        return count_losses(network, seed, 0) if simulations == 0 else 0
+
+    monkeypatch.setattr(alphazero, "count_losses", only_without_search)  # The other is not read.
     _, curve = alphazero.train(exploration, seed=0, rounds=4)
     assert curve[-1, 2] < curve[0, 2] / 2
 
@@ -43,14 +51,16 @@ def test_the_buffer_turns_board_and_policy_together():
         np.testing.assert_array_equal(policy, board / 36)
 
 
+@pytest.mark.slow
 def test_the_commands_save_their_plots(tmp_path, capsys, monkeypatch):
     pytest.importorskip("matplotlib")
     import compare_exploration
 
     monkeypatch.setattr(alphazero, "GAMES_PER_ROUND", 5)
     monkeypatch.setattr(alphazero, "STEPS_PER_ROUND", 5)
+    monkeypatch.setattr(alphazero, "TEST_GAMES", 10)
     alphazero.main(["--rounds", "1", "--plot", str(tmp_path / "one.png")])
     compare_exploration.main(["--rounds", "1", "--seeds", "2", "--plot", str(tmp_path / "all.png")])
     output = capsys.readouterr().out
-    assert "of 200 games untrained" in output and "| gumbel |" in output
+    assert "of 10 games untrained" in output and "| gumbel |" in output
     assert [path.read_bytes()[1:4] for path in tmp_path.iterdir()] == [b"PNG"] * 2

@@ -6,6 +6,7 @@ pytest.importorskip("tqdm")
 import bit_flipping
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_with_hindsight_and_not_without():
     assert bit_flipping.train(15, hindsight=True, rounds=3)[-1] >= 0.9
     assert bit_flipping.train(15, hindsight=False, rounds=3)[-1] < 0.1

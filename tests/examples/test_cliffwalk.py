@@ -6,6 +6,7 @@ pytest.importorskip("tqdm")
 import blind_cliffwalk as cliffwalk
 
 
+@pytest.mark.slow
 def test_prioritized_replay_needs_several_times_fewer_updates():
     uniform, prioritized = (
         np.median([cliffwalk.count_updates(8, sampler, seed) for seed in range(5)])

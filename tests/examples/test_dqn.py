@@ -11,12 +11,14 @@ pytest.importorskip("tqdm")
 import dqn_cartpole as dqn
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_a_short_run_learns_to_balance(prioritized):
     assert dqn.greedy_return(dqn.train(rounds=0), seed=1) < 100
     assert dqn.greedy_return(dqn.train(prioritized=prioritized), seed=1) >= 475
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_a_resumed_run_ends_with_the_same_weights(prioritized, tmp_path, monkeypatch):
     monkeypatch.setattr(dqn, "STEPS_PER_ROUND", 60)

@@ -49,6 +49,7 @@ def test_mirroring_turns_board_and_policy_together():
     assert (batch.planes[:, 0, 0] == batch.policy).all()
 
 
+@pytest.mark.slow
 def test_a_short_run_of_connect_four_beats_the_untrained_network(monkeypatch):
     monkeypatch.setattr(connect_four, "GAMES_PER_ROUND", 128)
     monkeypatch.setattr(connect_four, "SIMULATIONS", 16)
@@ -91,6 +92,7 @@ def test_the_connect_four_command_tests_saves_and_plays(tmp_path, monkeypatch, c
     assert lines[-1] in ("You win.", "The network wins.", "A draw.")
 
 
+@pytest.mark.slow
 def test_a_short_run_of_muzero_loses_half_as_often(capsys):
     muzero.main(["--rounds", "10"])
     untrained, _, trained = (

@@ -108,6 +108,7 @@ def test_a_refused_write_that_would_widen_a_pooled_field_loses_no_row(column):
     assert_identical(buffer.get(range(1500))["a"], rows)
 
 
+@pytest.mark.slow
 @pooled
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_the_pool_stays_flat_over_ten_laps_with_write_back(column, on_disk, tmp_path):

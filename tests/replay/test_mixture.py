@@ -138,6 +138,7 @@ def with_rows(row, **options):
     return buffer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, 5, 8000])
 @pytest.mark.parametrize(
     ("row", "message"),

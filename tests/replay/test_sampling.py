@@ -128,6 +128,7 @@ def test_a_users_sampler_is_checked(result):
     assert snapshot(buffer) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", [Uniform(replace=True), Prioritized()])
 @pytest.mark.parametrize("size", [10**12, 2**62, 10**7])
 def test_a_batch_that_no_memory_holds_is_refused(sampler, size):

@@ -80,6 +80,7 @@ def test_bad_specs():
     refused(buffer, buffer.append, {"reward": 1}, match="rewrad")
 
 
+@pytest.mark.slow
 @given(
     hnp.from_dtype(np.dtype(float))
     | st.floats(width=32)

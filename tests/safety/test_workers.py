@@ -81,7 +81,10 @@ def in_fork(work):
         return result()
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(m, marks=() if m == METHODS[0] else pytest.mark.slow) for m in METHODS],
+)
 def pool(request):
     with multiprocessing.get_context(request.param).Pool(2) as pool:
         yield pool
@@ -212,6 +215,7 @@ def test_copies_sent_by_cloudpickle(kind, seed):
     assert (parent == draw(filled(kind, seed))) is (seed != "none")
 
 
+@pytest.mark.slow
 @needs_fork
 @pytest.mark.parametrize("own_seed", ["none", "integer"])
 @each_seed
@@ -234,6 +238,7 @@ class Batches:
         return repr([draw(buffer) for buffer in self.buffers])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_two_workers_of_a_data_loader_give_four_batches_in_two_epochs(method):
     data = pytest.importorskip("torch.utils.data")
@@ -266,6 +271,7 @@ def beside(work):
     assert not errors
 
 
+@pytest.mark.slow
 @needs_fork
 @pytest.mark.parametrize("work", ["samples", "appends"])
 @both_buffers

@@ -192,6 +192,7 @@ def test_truncation_is_refused(path):
         assert_refused(path, "truncated")
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_gives_a_wrong_buffer(path):
     example().save(path)
     data, refused = path.read_bytes(), 0
@@ -208,6 +209,7 @@ def test_no_flipped_bit_gives_a_wrong_buffer(path):
     assert refused > len(data) / 3 * 0.8
 
 
+@pytest.mark.slow
 @posix_only
 def test_killing_save_leaves_a_whole_checkpoint(path):
     program = f"""import os, signal, sys, time, numpy as np, rlparts

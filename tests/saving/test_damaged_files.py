@@ -207,6 +207,7 @@ def no_sync(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*OLDER, *CURRENT])
 @settings(max_examples=EXAMPLES)
 @given(random=st.randoms(use_true_random=True), count=st.sampled_from([1, 1, 2, 3]))

@@ -146,6 +146,7 @@ def test_a_failed_dump_leaves_the_lock_free_while_its_traceback_lives(
     assert lock_is_free(buffer), failure.value
 
 
+@pytest.mark.slow
 @both_buffers
 def test_a_pickle_made_beside_a_writing_thread_is_whole(kind, tmp_path):
     buffer = kind(64, sampler=Prioritized(1, epsilon=0))
@@ -184,6 +185,7 @@ def peak_of(call):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind, frames", [(ReplayBuffer, None), (EpisodeBuffer, None), (EpisodeBuffer, Frames(1))]
 )
