@@ -160,7 +160,6 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         named = _one_each(rows) if streams is None else _check_streams(streams, rows)
         with self._lock_:
             contents = self._contents_
-            first_id = contents.ring.next_id
             if priorities is not None:
                 priorities = contents.first_priorities(priorities, rows)
             if type(self).append is EpisodeBuffer.append:
@@ -169,11 +168,13 @@ class EpisodeBuffer(ReplayBuffer[Any]):
                 if steps.truncated is False:
                     steps = steps._replace(truncated=np.zeros(rows, bool))
                 pairs = zip(contents.storage.layout.unbatch(steps), named.tolist(), strict=True)
+                first_id = contents.ring.next_id
                 ids = self._append_each_(
-                    lambda p: self.append(p[0], stream=p[1]), pairs, priorities
+                    lambda pair: self.append(pair[0], stream=pair[1]), pairs, priorities
                 )
+                rows = contents.ring.next_id - first_id
             if streams is None and rows > contents.audit.widest_batch:
-                contents.audit.note_batch(contents.ring.next_id - first_id)
+                contents.audit.note_batch(rows)
             return ids
 
     def append_episode(

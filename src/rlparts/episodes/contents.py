@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import NoneType
@@ -314,6 +313,3 @@ class Steps(Transitions):
         self.audit.restore_state(state)
         self._episode_stream = check_count("stream", whole_episodes["stream"], NO_STEP)
         self._episode_head = check_count("head", whole_episodes["head"], NO_STEP, ring.next_id - 1)
-        going_on = np.flatnonzero((links.heads >= ring.first_id) & (links.next_timesteps > 0))
-        for store, stream in itertools.product(self._frame_stores, going_on.tolist()):
-            store.resume(stream, links.heads.item(stream))

@@ -84,9 +84,8 @@ def share_frames(frames: Frames, fields: Fields, ring: Ring, memory: Memory) -> 
         expected = f"{stack} frames along axis {axis}, as `frames` says"
         raise invalid(obs.path, expected, f"shape {shape}", "Check its `stack` and `axis`.")
     looks_last = stack > 1 and shape[0] != stack and shape[-1] < shape[0] and not shape[-1] % stack
-    if (
-        looks_last and frames.axis is None and not ring.next_id
-    ):  # Saved steps are taken as they are.
+    # Saved steps are taken as they are.
+    if looks_last and frames.axis is None and not ring.next_id:
         remedy = f"Pass Frames({stack}, axis=-1), or axis=0 if they really lie along the first."
         raise invalid(obs.path, "an `axis` for its frames", f"none, and shape {shape}", remedy)
     dtype = np.promote_types(obs.dtype, next_obs.dtype)
@@ -193,10 +192,8 @@ class FrameStore:
         references = np.zeros((2, len(streams), self.stack), np.int64)
         obs, next_obs = leaves[self.paths[0]], leaves[self.paths[1]]
         for row, stream in enumerate(streams.tolist()):
-            references[:, row] = (
-                self.add_next(obs[row], stream),
-                self.add_next(next_obs[row], stream),
-            )
+            references[0, row] = self.add_next(obs[row], stream)
+            references[1, row] = self.add_next(next_obs[row], stream)
         return dict(zip(self.paths, references, strict=True))
 
     def add(self, stack: Array, before: _Stack) -> _Stack:
@@ -272,9 +269,3 @@ class FrameStore:
     def restore_state(self, state: State) -> AbstractContextManager[None]:
         parts = [part for array in self.arrays for part in self._ring.stored(array)]
         return self.pages.restore_state(state, parts)
-
-    def resume(self, stream: int, step_id: int) -> None:
-        """Make a stored `next_obs` the newest stack of `stream`, for the next one to share."""
-        references = self.arrays[1][step_id % self._ring.capacity]
-        data = self._in_frame_order(self.read(references[None], False)[0]).tobytes()
-        self._newest[stream] = _Stack(data, references.tolist(), step_id)

@@ -172,10 +172,8 @@ class Links:
         ]
         if has_previous is not None:
             plan.append((self.previous_on_stream, all_slots.picker, all_slots.numbers))
-            own, before = (
-                Slots.at(own.numbers[has_previous]),
-                Slots.at(before.numbers[has_previous]),
-            )
+            own = Slots.at(own.numbers[has_previous])
+            before = Slots.at(before.numbers[has_previous])
             continues = continues[has_previous]
         successors, (ends,) = own.numbers.copy(), (~continues).nonzero()
         successors[ends] = before.numbers[ends]
