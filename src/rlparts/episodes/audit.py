@@ -19,19 +19,21 @@ _REMEDIES = (
 
 
 class Audit:
-    """Judges the stored steps. When it last looked changes only how long that takes.
+    """Raises while a stream holds `RUN` unflagged episodes in a row, each under `SHORT` steps.
+
+    The verdict depends on the stored steps alone, and not on when they were last checked.
 
     Attributes:
         abandoned: The ids of the steps at which a writer left its episode open.
         widest_batch: The most rows in an `append_batch` without `streams` that was a vector env's.
-        rollout: The last id of such a batch that held consecutive steps instead, or `NO_STEP`.
+        rollout_end: The last id of such a batch that held consecutive steps instead, or `NO_STEP`.
         due: No `check` can raise until the ring's `next_id` reaches this.
     """
 
     def __init__(self, links: Links) -> None:
         self._links = links
         self.abandoned: set[int] = set()
-        self.widest_batch, self.rollout, self.due = 0, NO_STEP, 0
+        self.widest_batch, self.rollout_end, self.due = 0, NO_STEP, 0
         self._suspects: list[int] = []  # The ids of unflagged ends that may complete a run.
         self._scanned = 0  # The resets before this id have been made suspects.
         self._longest_run = 0
@@ -58,16 +60,16 @@ class Audit:
         before = links.previous_on_stream[slots]
         continuing = (before != slots) & (links.next_in_episode[before] == slots)
         if 2 * np.count_nonzero(continuing) > rows:  # So the last such batch was no rollout either.
-            self.widest_batch, self.rollout = rows, NO_STEP
+            self.widest_batch, self.rollout_end = rows, NO_STEP
         elif links.comparer.is_rollout(slots):
-            self.due, self.rollout = 0, ring.next_id - 1
+            self.due, self.rollout_end = 0, ring.next_id - 1
         else:
             self.widest_batch = max(self.widest_batch, rows)
 
     def check(self) -> None:
         """Raise if a stream holds a run of short, unflagged episodes, or a rollout is stored."""
         ring = self._links.ring
-        if self.rollout >= ring.first_id:
+        if self.rollout_end >= ring.first_id:
             raise invalid(
                 "streams",
                 "one step of each env, in an `append_batch` without `streams`",
@@ -95,15 +97,12 @@ class Audit:
         start, count = self._scanned % ring.capacity, ring.next_id - self._scanned
         if count > min(start, ring.capacity - start):
             return 0
-        all_streams, stop = self._links.streams, start + count
-        streams = all_streams[start:stop]
+        streams = self._links.streams[start : start + count]
         rounds = 1 + int(np.count_nonzero(streams[1:] <= streams[:-1]))  # Each has a stream once.
         if rounds < spare:
             return spare - rounds
         width, rest = divmod(count, rounds)
-        in_turns = (
-            not rest and all_streams[start - width : stop - width].tobytes() == streams.tobytes()
-        )
+        in_turns = not rest and self._links.repeats_round(start, count, width)
         if in_turns and self._links.comparer.all_continue(start - width, start, count):
             self._scanned = ring.next_id
             return spare
@@ -151,8 +150,8 @@ class Audit:
         theirs = source._links.ring
         offset = self._links.ring.next_id - theirs.next_id
         self.abandon([id_ + offset for id_ in source.abandoned if id_ >= theirs.first_id])
-        if source.rollout >= theirs.first_id:
-            self.rollout = source.rollout + offset
+        if source.rollout_end >= theirs.first_id:
+            self.rollout_end = source.rollout_end + offset
 
     def _error(self, ends: list[int]) -> Exception:
         stream = self._links.streams.item(ends[0] % self._links.ring.capacity)
@@ -162,10 +161,10 @@ class Audit:
 
     def checkpoint_state(self) -> State:
         stored = sorted(id_ for id_ in self.abandoned if id_ >= self._links.ring.first_id)
-        return {"widest_batch": self.widest_batch, "rollout": self.rollout, "abandoned": stored}
+        return {"widest_batch": self.widest_batch, "rollout": self.rollout_end, "abandoned": stored}
 
     def restore_state(self, state: State) -> None:
         newest = self._links.ring.next_id - 1
         self.widest_batch = check_count("widest_batch", state["widest_batch"], 0)
-        self.rollout = check_count("rollout", state["rollout"], NO_STEP, newest)
+        self.rollout_end = check_count("rollout", state["rollout"], NO_STEP, newest)
         self.abandon([check_count("abandoned", i, 0, newest) for i in state["abandoned"]])

@@ -162,7 +162,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             contents = self._contents_
             if priorities is not None:
                 priorities = contents.first_priorities(priorities, rows)
-            if type(self).append is EpisodeBuffer.append:
+            if type(self).append is EpisodeBuffer.append:  # `_overrides_append_`, inline for speed.
                 ids = contents.append_batch(steps, named, priorities)
             else:
                 if steps.truncated is False:
@@ -267,11 +267,12 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         contents, theirs = self._contents_, source._contents_
 
         def append(pair: tuple[int, Step]) -> int:
-            slot = pair[0] % source.capacity
+            their_id, step = pair
+            slot = their_id % source.capacity
             stream = streams.item(theirs.links.streams[slot])
-            id_ = self.append(pair[1], stream=stream)
-            if theirs.links.next_in_episode[slot] == slot:
-                contents.end_episode(stream, is_flag=not theirs.audit.ends_unflagged(pair[0]))
+            id_ = self.append(step, stream=stream)
+            if theirs.links.is_last(slot):
+                contents.end_episode(stream, is_flag=not theirs.audit.ends_unflagged(their_id))
             if theirs.links.next_on_stream[slot] == slot:
                 contents.links.forget(stream)
             return id_
@@ -332,13 +333,13 @@ def _steps_of_episode(
     """Return a batch of steps or, if an argument is a list with one entry a step, a list."""
     length, terminated = count_rows("rewards", rewards), check_flag("terminated", terminated)
     rewards = list(rewards) if isinstance(rewards, tuple) else rewards
-    last = np.arange(length) == length - 1
-    obs, next_obs = (_entries(layout, "obs", observations, length + 1, s) for s in np.s_[:-1, 1:])
+    obs = _entries(layout, "obs", observations, length + 1, np.s_[:-1])
+    next_obs = _entries(layout, "obs", observations, length + 1, np.s_[1:])
     actions = _entries(layout, "action", actions, length)
     extras = extras if extras is None else _entries(layout, "extras", extras, length)
-    steps = Step(
-        obs, actions, rewards, next_obs, last & terminated, last & (not terminated), extras
-    )
+    flags = np.zeros((2, length), bool)
+    flags[0 if terminated else 1, -1:] = True
+    steps = Step(obs, actions, rewards, next_obs, flags[0], flags[1], extras)
     if list not in (type(obs), type(actions), type(extras)):
         return steps
     columns = [

@@ -26,6 +26,7 @@ class _FieldPair(NamedTuple):
     """A field of `obs` and the same one of `next_obs`.
 
     If equal cells mean equal values, `size` is the bytes of a cell, and the views show them all.
+    Otherwise `size` is 0.
     """
 
     obs: Cells
@@ -77,8 +78,8 @@ class StepComparer:
         paths = [path for path in cells if path.partition(".")[0] == "obs"]
         self._pairs = [_FieldPair.of(cells[path], cells[f"next_{path}"]) for path in paths]
         self._compared = [] if trust_flags else self._pairs
-        flags = [cells[name].array for name in ("terminated", "truncated") if cells]
-        self._terminated, self._truncated = flags or np.zeros((2, 0), bool)
+        if cells:
+            self._terminated, self._truncated = cells["terminated"].array, cells["truncated"].array
         size = sum(pair.size or math.prod(pair.obs.field.shape) * 8 for pair in self._pairs)
         # So few that they are still in the processor's cache when they are compared.
         self.steps_at_once = min(1 + CHUNK_BYTES // (size or 1), _MOST_STEPS_AT_ONCE)
@@ -109,6 +110,7 @@ class StepComparer:
         """Whether the bytes alone show that `count` steps from slot `after` on continue as many."""
         for _, _, size, obs, next_obs in self._compared:
             rows = obs[after * size : (after + count) * size].tobytes()
+            # `startswith` compares in place, where `==` would need a second copy.
             if not (size and rows.startswith(next_obs[before * size : (before + count) * size])):
                 return False
         return True
@@ -116,8 +118,9 @@ class StepComparer:
     def same_observations(self, before: Array, after: Array) -> Array:
         """Whether the `obs` in each slot of `after` is the `next_obs` in that of `before`."""
         same = np.ones(len(before), bool)
-        for pair in self._pairs if len(before) else ():
-            same &= pair.same(before, after)
+        if len(before):
+            for pair in self._pairs:
+                same &= pair.same(before, after)
         return same
 
     def is_rollout(self, slots: Array) -> bool:

@@ -101,6 +101,7 @@ class Steps(Transitions):
         return super().write(root, leaves, streams, priorities)
 
     def _skip(self, count: int, leaves: Leaves, streams: Array) -> None:
+        # So large a write was past `links.due`, so all earlier steps are linked.
         self.links.skip(streams[:count], np.logical_or(*(leaves[flag][:count] for flag in FLAGS)))
 
     def end_episode(self, stream: int, is_flag: bool = True) -> None:
@@ -178,12 +179,12 @@ class Steps(Transitions):
             plan += links.plan_cuts(cuts)
             self.audit.abandoned -= set(self.ring.ids_at(cuts).tolist())
             self.audit.start_over()
-        inner_cuts, relabeler = cuts[links.next_in_episode[cuts] != cuts], self._relabeler
-        if len(inner_cuts):
+        splits, relabeler = cuts[~links.is_last(cuts)], self._relabeler
+        if len(splits):
             self._starts = self._relabeler = None
         at_once(assigning(plan))
-        if len(inner_cuts) and relabeler:
-            relabeler.cut(self.ring.ids_at(inner_cuts))
+        if len(splits) and relabeler:
+            relabeler.cut(self.ring.ids_at(splits))
             self._relabeler = relabeler
 
     def clear(self) -> None:
@@ -208,6 +209,7 @@ class Steps(Transitions):
         return self._hindsight is not None or type(self.view) not in (NoneType, NStep)
 
     def update_drawable(self, check_links: bool = False) -> Ids | None:
+        """Also tell the priorities. With `check_links`, first run the audit, which may raise."""
         view = self.view or _PLAIN_VIEW
         if check_links and self.ring.next_id >= self.audit.due:
             self._check_links(view, self._hindsight)
@@ -234,12 +236,13 @@ class Steps(Transitions):
             where = "on its stream" if view.across_episodes else "in its episode"
             reasons.append(f"With pad=False, a step needs {view.length} stored steps {where}.")
         if view.stride > 1:
-            reasons.append(f"With stride={view.stride}, that must divide its place in its episode.")
+            reasons.append(f"With stride={view.stride}, that must divide its timestep.")
         return " ".join(reasons)
 
     def read(self, ids: Ids, rng: Generator | None, view: View | None = None) -> tuple[Any, Ids]:
         """Read through `view`, or else the buffer's. With no `rng`, no goal is relabelled."""
-        view, hindsight = view or self.view, None if rng is None else self._hindsight
+        view = view or self.view
+        hindsight = None if rng is None else self._hindsight
         if view is None and hindsight is None:
             return super().read(ids, rng)
         view, links, layout = view or _PLAIN_VIEW, self.links, self.storage.layout
@@ -250,7 +253,8 @@ class Steps(Transitions):
         slots = window_slots(links, ids, view.before, view.length, view.across_episodes)
         replaced: dict[str, Array] = {}
         if hindsight and rng:
-            relabeler, self._relabeler = self._relabeler or Relabeler(hindsight, links), None
+            relabeler = self._relabeler or Relabeler(hindsight, links)
+            self._relabeler = None
             relabeler.catch_up()
             self._relabeler = relabeler
             slots, replaced = relabeler.relabel(layout, slots, view, rng)
@@ -271,7 +275,7 @@ class Steps(Transitions):
     def _truncated_at_every_end(self, slots: Array, terminated: Array | None) -> Array:
         """Return the flags `truncated`, set also at unflagged ends, which only a flag can show."""
         links, cells = self.links, self.storage.layout.cells
-        ends = (links.next_in_episode.take(slots) == slots).nonzero()
+        ends = links.is_last(slots).nonzero()
         flagged = cells["terminated"].take(slots[ends]) if terminated is None else terminated[ends]
         unflagged = ~np.logical_or(flagged, links.is_open_head(slots[ends]))
         truncated = cells["truncated"].take(slots)
@@ -284,12 +288,10 @@ class Steps(Transitions):
         return super().nbytes() + self.links.nbytes
 
     def stats(self) -> EpisodeStats:
-        links, ring, episodes, resets = self.links, self.ring, 0, 0
+        links, ring = self.links, self.ring
         links.catch_up()
-        for span in ring.spans(ring.first_id, ring.next_id):
-            is_last = links.next_in_episode[span] == np.arange(span.start, span.stop)
-            episodes += int(np.count_nonzero(is_last))
-            resets += int(np.count_nonzero(links.relations[span] == UNFLAGGED_RESET))
+        episodes = sum(int(links.is_last(slots).sum()) for slots in ring.chunks(2**16))
+        resets = sum(int((part == UNFLAGGED_RESET).sum()) for part in ring.stored(links.relations))
         counts: Any = attrs.astuple(super().stats())
         return EpisodeStats(*counts, episodes, ring.count / (episodes or 1), resets)  # type: ignore[call-arg]
 

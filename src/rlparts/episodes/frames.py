@@ -124,7 +124,7 @@ class FrameField(Field):
         return self.column.store.add_next
 
     def widened(self, value: Any, rows: int | None, stored: Any) -> Field:
-        field = super().widened(value, rows, list)
+        field = super().widened(value, rows, lambda: ())
         if field.dtype != self.dtype:
             remedy = "Shared frames cannot widen, so pin their dtype in `spec`."
             raise invalid(self.path, f"values that {self.dtype} holds", describe(value), remedy)

@@ -122,11 +122,8 @@ class Relabeler:
         if "terminated" not in values or length == 1:
             return slots, values
         # A step in the middle of an episode may have become terminal, and the window stops there.
-        stops = np.logical_and(values["terminated"], self._links.next_in_episode[slots] != slots)
-        stops[:, -1], times, before = True, np.arange(length), view.before
-        first = np.where(stops[:, :before], times[:before] + 1, 0).max(1, initial=0, keepdims=True)
-        last = before + stops[:, before:].argmax(1)[:, None]
-        kept = np.arange(batch_size)[:, None], np.minimum(np.maximum(times, first), last)
+        stops = np.logical_and(values["terminated"], ~self._links.is_last(slots))
+        kept = np.arange(batch_size)[:, None], _times_between(stops, view.before)
         return slots[kept], {path: v[kept] for path, v in values.items()}
 
     def _choose_steps(self, slots: Array, uniforms: Array) -> Array:
@@ -143,6 +140,16 @@ class Relabeler:
             choices = [len(ids) - bisect_left(ids, oldest) for ids in episodes]
         from_the_end = (-1 - (uniforms * choices).astype(np.int64)).tolist()
         return np.fromiter(map(operator.getitem, episodes, from_the_end), np.int64, len(slots))
+
+
+def _times_between(stops: Array, before: int) -> Array:
+    """Clip each window's times to the run around time `before` that its `[B, T]` stops leave."""
+    times = np.arange(stops.shape[1])
+    stops[:, -1] = True
+    first = np.where(stops[:, :before], times[:before] + 1, 0).max(1, initial=0, keepdims=True)
+    last = before + stops[:, before:].argmax(1)[:, None]
+    clipped: Array = np.minimum(np.maximum(times, first), last)
+    return clipped
 
 
 def _under_new_goals(
@@ -163,10 +170,9 @@ def _under_new_goals(
     rewards = as_array(name, ask(hindsight.reward_fn, goals))
     values["reward"][changed] = check_shape(name, rewards, shape)
     if hindsight.terminated_fn:
-        at_old_goal, at_new_goal = (
-            as_mask("terminated_fn's result", ask(hindsight.terminated_fn, new), changed.shape)
-            for new in (None, goals)
-        )
+        name = "terminated_fn's result"
+        at_old_goal = as_mask(name, ask(hindsight.terminated_fn, None), changed.shape)
+        at_new_goal = as_mask(name, ask(hindsight.terminated_fn, goals), changed.shape)
         terminated = values["terminated"] = layout.cells["terminated"].take(slots)
         # An end that the old goal did not cause, such as a fall, is still an end.
         terminated[changed] = np.logical_and(terminated[changed], ~at_old_goal) | at_new_goal

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -76,7 +76,8 @@ class Links:
             heads = np.append(self.heads, np.full(stream + 1, NO_STEP))
             timesteps = np.append(self.next_timesteps, np.zeros(stream + 1, np.int64))
             grown = {"heads": heads, "next_timesteps": timesteps}
-            # The copies are stale if a signal handler that saves has linked steps meanwhile.
+            # The copies are stale if a signal handler that saves has linked steps meanwhile. With
+            # the test and the write in one expression, it cannot come between them.
             own.update(grown if self.linked == linked else ())
 
     def unused_streams(self, count: int) -> Array:
@@ -135,28 +136,19 @@ class Links:
 
     def _plan(self, first_id: int, count: int, given: GivenLinks | None) -> list[Assignment]:
         """Return the assignments that link `count` steps, which lie in consecutive slots."""
-        start, comparer = first_id % self.ring.capacity, self.comparer
+        start = first_id % self.ring.capacity
         steps, before, has_previous = self._arrange(first_id, start, count, in_turns=given is None)
-        own, carried = steps.slots, self.next_timesteps.take(steps.streams)
-        ended = comparer.ended(own)
+        own = steps.slots
+        ended = self.comparer.ended(own)
         if given is None:
-            # Where the step before is gone, there is nothing to compare, and its flags decide.
-            continues = steps.before_each(~ended, carried > 0)
-            relations = np.full(count, CONTINUES, np.uint8)
-            relations[~continues] = NEW_EPISODE
-            if has_previous is not None:
-                newcomers = self.heads.take(steps.streams) == NO_STEP
-                relations[steps.before_each(np.zeros(count, bool), newcomers)] = FIRST
-            wanted = continues if has_previous is None else continues & has_previous
-            resets = comparer.resets(before, own, wanted)
-            if len(resets):
-                relations[resets], continues[resets] = UNFLAGGED_RESET, False
-            timesteps = steps.timesteps(continues, carried)
+            relations, continues = self._compare(steps, before, has_previous, ended)
+            timesteps = steps.timesteps(continues, self.next_timesteps.take(steps.streams))
         else:
             assert isinstance(steps, ByStream)
             rows = steps.order + (first_id - given.ids.start)
             relations = given.relations.take(rows)
-            has_previous = (relations != FIRST) & (True if has_previous is None else has_previous)
+            follows = relations != FIRST
+            has_previous = follows if has_previous is None else follows & has_previous
             continues = has_previous & (relations == CONTINUES)
             # A step that has none stored before it keeps the timestep that it had.
             offsets = np.where(continues, self.timesteps[before.picker] + 1, 0)
@@ -184,6 +176,23 @@ class Links:
             (self.next_in_episode, before.picker, successors),
         ]
 
+    def _compare(
+        self, steps: ByStream | InTurns, before: Slots, has_previous: Array | None, ended: Array
+    ) -> tuple[Array, Array]:
+        """Return each step's relation to the one before it, and whether it continues that one."""
+        continues = steps.before_each(~ended, self.next_timesteps.take(steps.streams) > 0)
+        relations = np.full(len(ended), CONTINUES, np.uint8)
+        relations[~continues] = NEW_EPISODE
+        wanted = continues
+        if has_previous is not None:
+            newcomers = self.heads.take(steps.streams) == NO_STEP
+            relations[steps.before_each(np.zeros_like(ended), newcomers)] = FIRST
+            wanted = continues & has_previous  # Where the step before is gone, its flags decide.
+        resets = self.comparer.resets(before, steps.slots, wanted)
+        if len(resets):
+            relations[resets], continues[resets] = UNFLAGGED_RESET, False
+        return relations, continues
+
     def _arrange(
         self, first_id: int, start: int, count: int, in_turns: bool
     ) -> tuple[ByStream | InTurns, Slots, Array | None]:
@@ -204,15 +213,20 @@ class Links:
 
     def _turn_width(self, first_id: int, start: int, count: int) -> int:
         """How many streams take turns through these steps and the round before them, or else 0."""
-        stream, streams = self.streams.item(start), self.streams
+        stream = self.streams.item(start)
         width = first_id - self.heads.item(stream) if stream < len(self.heads) else 0
         if not 0 < width <= min(start, first_id - self.ring.first_id) or count % width:
             return 0
-        earlier = streams[start - width : start - width + count]
-        if earlier.tobytes() != streams[start : start + count].tobytes():
+        if not self.repeats_round(start, count, width):
             return 0
         newest = np.arange(first_id - width, first_id, dtype=np.int64)
-        return width if self.heads.take(earlier[:width]).tobytes() == newest.tobytes() else 0
+        heads = self.heads.take(self.streams[start : start + width])
+        return width if heads.tobytes() == newest.tobytes() else 0
+
+    def repeats_round(self, start: int, count: int, width: int) -> bool:
+        """Whether `count` steps from slot `start` on have the streams of those `width` earlier."""
+        earlier = self.streams[start - width : start - width + count]
+        return earlier.tobytes() == self.streams[start : start + count].tobytes()
 
     def _new_heads(
         self, steps: ByStream | InTurns, id_of_slot_0: int, timesteps: Array, ended: Array
@@ -230,7 +244,9 @@ class Links:
         stream = self.streams.item(slot)
         self.make_room(stream)
         head, timestep, before = self.heads.item(stream), self.next_timesteps.item(stream), slot
-        relation = CONTINUES if timestep else FIRST if head == NO_STEP else NEW_EPISODE
+        relation = FIRST if head == NO_STEP else NEW_EPISODE
+        if timestep:
+            relation = CONTINUES
         if head >= ring.first_id:
             before = head % ring.capacity
             plan.append((self.next_on_stream, before, slot))
@@ -255,6 +271,10 @@ class Links:
         gap = (id_ - self.previous_on_stream.item(id_ % ring.capacity)) % ring.capacity
         return id_ - gap if 0 < gap <= id_ - ring.first_id else NO_STEP
 
+    def is_last(self, slots: Any) -> Any:
+        """Which of these steps have no successor in their episode, or none yet."""
+        return self.next_in_episode[slots] == slots
+
     def is_open_head(self, slots: Array) -> Array:
         """Which of these steps are the newest of an episode that may yet go on."""
         streams = self.streams[slots]
@@ -264,22 +284,23 @@ class Links:
 
     def plan_cuts(self, cuts: Array) -> list[Assignment]:
         """Return the assignments that end episodes at these slots. What follows starts anew."""
-        stops, tails, timesteps = set(cuts.tolist()), [], list[int]()
-        for slot in stops:
+        cut_slots, tails, timesteps = set(cuts.tolist()), [], list[int]()
+        for cut in cut_slots:
+            slot = cut
             for timestep in itertools.count():
                 after = self.next_in_episode.item(slot)
-                if after == slot or (timestep and slot in stops):
+                if after == slot or (slot != cut and slot in cut_slots):
                     break
                 slot = after
                 tails.append(slot)
                 timesteps.append(timestep)
         moved, new_timesteps = np.array(tails, np.intp), np.array(timesteps, np.int64)
-        heads, onward = self.is_open_head(moved), self.next_on_stream[cuts]
+        is_head, onward = self.is_open_head(moved), self.next_on_stream[cuts]
         return [
             (self.next_in_episode, cuts, cuts),
             (self.relations, onward[onward != cuts], NEW_EPISODE),
             (self.timesteps, moved, new_timesteps),
-            (self.next_timesteps, self.streams[moved[heads]], new_timesteps[heads] + 1),
+            (self.next_timesteps, self.streams[moved[is_head]], new_timesteps[is_head] + 1),
             (self.next_timesteps, self.streams[cuts[self.is_open_head(cuts)]], 0),
         ]
 
@@ -311,7 +332,10 @@ class Links:
             assert self.next_timesteps[stream] in (0, self.timesteps[head % ring.capacity] + 1)
 
     def checkpoint_state(self) -> State:
-        """Describe the links. The rest follows from each step's stream, relation and timestep."""
+        """Describe the links. The rest follows from each step's stream, relation and timestep.
+
+        Files call a timestep a place.
+        """
         self.catch_up()
         return {name: Rows.of(parts) for name, parts in self._saved_arrays().items()} | {
             "heads": Rows.of([self.heads]),

@@ -66,7 +66,7 @@ class View:
         length: The most steps in a window from the drawn one on. None reaches the episode's end.
         before: How many earlier steps come first. T is `before + length`.
         pad: If false, only steps with all `length` steps stored are drawn.
-        stride: Only steps whose place in their episode is a multiple of this are drawn.
+        stride: Only steps whose timestep in their episode is a multiple of this are drawn.
         across_episodes: Whether a window follows its stream through resets.
         step_ids: Whether `Batch.ids` is `[B, T]`, with -1 at padding.
     """
@@ -162,7 +162,7 @@ class Sequences(View):
         before: This many earlier steps come first. The drawn step is at time `before`, and T is
             `before + length`.
         pad: If false, only steps with all `length` steps stored are drawn.
-        stride: Only steps whose place in their episode is a multiple of this are drawn. A huge
+        stride: Only steps whose timestep in their episode is a multiple of this are drawn. A huge
             one draws the starts of episodes.
         across_episodes: Whether the window follows its stream through resets. An end that had no
             flag then reads as `truncated`.

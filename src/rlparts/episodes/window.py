@@ -162,10 +162,10 @@ def _backward(links: Links, slots: Array, count: int, across_episodes: bool) -> 
     return earlier.T
 
 
-def _hop(links: Array, slots: Array, length: int) -> Array:
+def _hop(neighbours: Array, slots: Array, length: int) -> Array:
     path = [slots]
     for _ in range(length - 1):
-        path.append(links.take(path[-1]))
+        path.append(neighbours.take(path[-1]))
     return np.array(path)
 
 

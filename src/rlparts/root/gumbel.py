@@ -24,7 +24,7 @@ from rlparts.root.legal import (
     LegalActions,
     check_per_root,
     check_visits,
-    extreme,
+    largest_or_inf,
 )
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
@@ -307,7 +307,7 @@ class GumbelRoot(Subclassable):
         visited = (visits > 0) & (self._scores_ > -math.inf)
         q_values = np.where(visited, all_q.take(self._index_).astype(np.float64), 0)
         strays = np.count_nonzero(all_visits != 0) - np.count_nonzero(visited)
-        too_large = extreme(visits) > MAX_VISITS or extreme(abs(q_values)) > LARGE
+        too_large = largest_or_inf(visits) > MAX_VISITS or largest_or_inf(abs(q_values)) > LARGE
         if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
             self._refuse_(as_floats("visits", all_visits), as_floats("q_values", all_q))
         width, flat = visits.shape[-1], visits.ravel()

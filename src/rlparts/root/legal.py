@@ -34,7 +34,7 @@ _ONE_START = np.zeros(1, np.intp)
 _sum_from = np.add.reduceat
 
 
-def extreme(values: Array) -> float:
+def largest_or_inf(values: Array) -> float:
     """Return the largest of 8-byte `values`, or infinity if one is NaN or has a minus sign."""
     # Read as unsigned integers, those sort above all other floats, so one pass finds them too.
     value: float = values.item(values.view(_BITS).argmax()) if values.size else 1.0
@@ -73,7 +73,7 @@ def sum_actions(values: Array) -> Any:
 
 def check_visits(visits: Array, most: float = MAX_VISITS) -> Array:
     """Accept int64 or float64 visit counts. They may be fractional, as weighted visits are."""
-    if extreme(visits) > most:
+    if largest_or_inf(visits) > most:
         require("visits", visits, (visits >= 0) & (visits <= most), f"counts from 0 to {most:.3g}")
     return visits
 
@@ -170,7 +170,7 @@ class LegalActions:
         self, name: str, weights: Array, share: float = 1.0, zero_mass_ok: bool = False
     ) -> Array:
         """Scale `[L]` in place to sum to `share` at each root. Accepted zeros become uniform."""
-        totals = self.reduce(np.add, weights) if extreme(weights) < LARGE else None
+        totals = self.reduce(np.add, weights) if largest_or_inf(weights) < LARGE else None
         if totals is None or (totals if self.single else totals.min(initial=1)) < SMALL:
             self._rescale(name, weights, zero_mass_ok or not share)
             totals = self.reduce(np.add, weights)

@@ -17,7 +17,7 @@ from rlparts.root.legal import (
     as_roots,
     check_per_root,
     check_visits,
-    extreme,
+    largest_or_inf,
     sum_actions,
 )
 from rlparts.validation import Array, as_floats, check_number, check_shape, require
@@ -47,7 +47,7 @@ def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Fl
     priors = check_shape(
         "priors", as_floats("priors", priors), visits.shape, "It must match visits."
     )
-    if extreme(priors) > _MAX_PRIOR:
+    if largest_or_inf(priors) > _MAX_PRIOR:
         priors = _check_priors(priors, visits)
     return owed_visits(visits, priors, sum_actions(visits), k)
 
@@ -86,7 +86,7 @@ def prune_visits(
     c_puct = check_per_root("c_puct", c_puct, visits.shape[:-1], LARGE)
     visited = LegalActions(visits != 0, "visits", "visited")
     counts, priors = visited.gather("visits", visits), visited.gather("priors", priors)
-    if extreme(counts) > MAX_VISITS or extreme(priors) > _MAX_PRIOR:
+    if largest_or_inf(counts) > MAX_VISITS or largest_or_inf(priors) > _MAX_PRIOR:
         _check_priors(visited.scatter(priors), check_visits(visited.scatter(counts)))
     q_values = visited.gather("q_values", q_values)
     visited.require("q_values", q_values, np.isfinite(q_values), "finite numbers")

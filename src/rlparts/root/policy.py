@@ -17,12 +17,12 @@ from rlparts.root.legal import (
     as_roots,
     check_per_root,
     check_visits,
-    extreme,
+    largest_or_inf,
     sum_actions,
 )
 from rlparts.validation import as_array, as_mask
 
-_FEW_ACTIONS = 64  # Up to here, plain Python is quicker than NumPy's cost in calls.
+_FEW_ACTIONS = 64  # For an array up to this size, and any list, plain Python is quicker than NumPy.
 
 
 def masked_softmax(
@@ -86,7 +86,7 @@ def visit_policy(visits: ArrayLike, temperature: ArrayLike = 1) -> Floats:
     # Gathering pays only in a batch, and NumPy takes these three powers faster still.
     if isinstance(heat, float) and (heat in (0.5, 1, 2) or (visits.ndim == 1 and heat)):
         weights: Floats = visits.astype(np.float64, order="C")
-        if extreme(weights) < LARGE ** min(heat, 1):
+        if largest_or_inf(weights) < LARGE ** min(heat, 1):
             if heat != 1:
                 weights **= 1 / heat
             totals = sum_actions(weights)
@@ -95,7 +95,7 @@ def visit_policy(visits: ArrayLike, temperature: ArrayLike = 1) -> Floats:
                 return weights
     visited = LegalActions(visits != 0, "visits", "visited")
     weights = visited.gather("visits", visits)
-    if extreme(weights) == np.inf:
+    if largest_or_inf(weights) == np.inf:
         check_visits(visited.scatter(weights), sys.float_info.max)
     weights /= visited.spread(visited.reduce(np.maximum, weights))  # So no power overflows.
     with np.errstate(divide="ignore", over="ignore"):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlparts.root.groups import Groups
-from rlparts.root.legal import LARGE, SMALL, Floats, LegalActions, extreme
+from rlparts.root.legal import LARGE, SMALL, Floats, LegalActions, largest_or_inf
 from rlparts.search.checks import Outcomes, allocate
 from rlparts.validation import Array
 
@@ -99,7 +99,7 @@ class Forest:
         weights[:] = priors
         if len(ends):
             weights[ends] = 1
-        if not extreme(weights) < LARGE:
+        if not largest_or_inf(weights) < LARGE:
             return False
         totals = np.add.reduceat(weights.ravel(), np.arange(0, weights.size, self.actions))
         self.nodes.total[new], self.nodes.limit[new] = totals, self.actions
