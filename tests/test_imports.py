@@ -82,7 +82,8 @@ def test_public_names_have_docstrings(name):
 
 
 def test_importing_rlparts_loads_no_other_library():
-    program = """import sys, numpy.random, attrs
+    # `multiprocessing` gives the main module a second name, which is no library's.
+    program = """import sys, multiprocessing, numpy.random, attrs
 before = set(sys.modules)
 from rlparts import *
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"""
