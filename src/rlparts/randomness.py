@@ -3,7 +3,7 @@
 | built with  | sent to a worker                      | `pickle`, `deepcopy` | `restore`         |
 |-------------|---------------------------------------|----------------------|-------------------|
 | no seed     | fresh entropy                         | fresh entropy        | left alone        |
-| a seed      | its own numbers, the same on each run | exact                | exact, if its own |
+| a seed      | its own numbers, the same on each run | exact                | exact if the same |
 | a generator | left alone, as it is the caller's     | exact                | exact             |
 
 A fork, `multiprocessing`, joblib and cloudpickle all count as sending.
@@ -57,12 +57,16 @@ class OwnGenerator(Generator):
         return [OwnGenerator(self.next_child()) for _ in range(n_children)]
 
     def __reduce__(self) -> Any:
+        """Go on exactly, or become the next child if sent to a worker. That counts one child."""
         # A pickler does not say who it is, but the module that runs it does.
         caller = getattr(inspect.currentframe(), "f_back", None)  # None under `atexit`.
         module = caller.f_globals.get("__name__", "") if caller else ""
         if self.origin is None or _SENDERS.search(module):
             return to_generator, (self.next_child(),)
         return from_state, (to_state(self),)
+
+
+Stream = OwnGenerator  # As pickles of format 2 name it.
 
 
 def to_generator(seed: Seed) -> Generator:
@@ -126,15 +130,15 @@ def _seed_of(rng: Generator) -> tuple[Any, Any]:
 
 
 def _count_the_child() -> None:
+    """After a fork, skip the seeds that the child has taken."""
     for generator in list(_alive):
         generator.next_child()
 
 
 def _become_the_child() -> None:
     for generator in list(_alive):
-        OwnGenerator.__init__(
-            generator, generator.next_child()
-        )  # In place, for all who refer to it.
+        # In place, for all who refer to it.
+        OwnGenerator.__init__(generator, generator.next_child())
 
 
 if hasattr(os, "register_at_fork"):

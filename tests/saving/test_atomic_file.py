@@ -81,7 +81,7 @@ def test_errors_name_the_path_as_it_was_given(tmp_path, monkeypatch, call):
 
 
 def test_a_file_that_cannot_be_created_is_named_too(tmp_path):
-    with pytest.raises(OSError, match=r"xxx'$"):
+    with pytest.raises(OSError, match=r"xxx\.\w+\.partial'$"):
         write(tmp_path / ("x" * 250))
 
 

@@ -1,12 +1,12 @@
 """Replacing a file so that a crash at any moment leaves the old one or the new one."""
 
-import contextlib
 import errno
 import glob
 import os
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from rlparts.validation import describe, invalid
@@ -41,7 +41,7 @@ def resolve(path: str | os.PathLike[str]) -> str:
     return target
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Write a file that takes the place of `path` only once it is whole and on disk.
 
@@ -55,16 +55,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     target = resolve(path)
     for leftover in glob.glob(f"{glob.escape(target)}.{'[0-9a-f]' * 16}.partial"):
         if leftover not in _own_partials:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 _remove_if_abandoned(leftover)
     while True:
         partial = f"{target}.{os.urandom(8).hex()}.partial"
         try:
             _own_partials.add(partial)
-            with _create(partial, path) as output:
+            with open(partial, "xb") as output:
                 if not _claim(output):
                     continue
-                with contextlib.suppress(OSError):  # No old file, or a mount without modes.
+                with suppress(OSError):  # No old file, or a mount without modes.
                     shutil.copymode(target, partial)
                 yield output
                 output.flush()
@@ -75,22 +75,15 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
                 break
         finally:
             _own_partials.discard(partial)
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.unlink(partial)
     _sync_folder(os.path.dirname(target))
-
-
-def _create(partial: str, given: str | os.PathLike[str]) -> IO[bytes]:
-    try:
-        return open(partial, "xb")
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fsdecode(given)) from None
 
 
 def _claim(output: IO[bytes]) -> bool:
     """Lock a new file as ours. False if another process has just taken it for a leftover."""
     if os.name == "posix":
-        with contextlib.suppress(OSError):  # Lustre and some NFS mounts have no locks.
+        with suppress(OSError):  # Lustre and some NFS mounts have no locks.
             fcntl.flock(output, fcntl.LOCK_EX)
     return os.path.exists(output.name)
 
@@ -113,7 +106,9 @@ def _remove_if_abandoned(leftover: str) -> None:
 
 def _sync_folder(folder: str) -> None:
     """Make a rename durable. Windows and some file systems cannot, and the file is saved anyway."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+    with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        os.fsync(descriptor)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

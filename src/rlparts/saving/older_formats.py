@@ -32,7 +32,6 @@ _MOVED = {
         "view": "integrations.sb3.buffer",
     },
 }
-vars(randomness)["Stream"] = randomness.OwnGenerator  # As pickles of format 2 name it.
 
 
 def map_moved_modules(package: str) -> None:
@@ -55,7 +54,8 @@ class Arrival(list[None]):
         self.buffer = buffer
 
     def start(self, version: int, fields: Any, outline: Any, attributes: Any) -> None:
-        self.receive, self.attributes = self.buffer._receive_(version, fields, outline), attributes
+        self.receive = self.buffer._receive_(version, fields, outline)
+        self.attributes = attributes
 
 
 class Place(NamedTuple):
@@ -125,9 +125,10 @@ def mixture_dtypes(saved: Any) -> Any:
 def pickled_buffer(state: State) -> tuple[State, State]:
     """Return the attributes and the contents' state in a pickle of format 1."""
     state = dict(state)
-    (version, contents), bits = state.pop("_storage"), state["rng"].bit_generator
+    version, contents = state.pop("_storage")
     check_version(version)
     state.pop("_lock", None)
+    bits = state["rng"].bit_generator
     if type(bits) is np.random.PCG64:  # Its seed is not known, but workers' streams need one.
         lineage = {"entropy": bits.state["state"]["state"], "key": (), "children": 0}
         state["rng"] = randomness.from_state({**bits.state, "lineage": lineage})
@@ -201,7 +202,7 @@ def _links(state: State, next_id: int, count: int) -> dict[str, Rows]:
         raise ValueError("a link leads to no stored step")
     ends = steps + gaps
     relations = np.zeros(count, np.uint8)
-    relations[ends[gaps > 0]] = 3  # They continue their episode.
+    relations[ends[gaps > 0]] = 3  # The code for a step that continues its episode.
     if np.count_nonzero(relations) != np.count_nonzero(gaps):
         raise ValueError("two steps have one successor")
     while not np.array_equal(ends[ends], ends):

@@ -25,7 +25,7 @@ import numpy as np
 from rlparts.saving.state import VERSION, Filler, Rows
 from rlparts.validation import Array, Shape, State
 
-Loader = Callable[[State], AbstractContextManager[None]]
+_ATTRIBUTES_ITEM = 1  # Their index among `_items`.
 
 # Each is given the `scratch_dir` of a buffer that is being unpickled, and returns the one to use.
 RELOCATORS: list[Callable[[str | None], str | None]] = []
@@ -40,78 +40,90 @@ def relocated(scratch_dir: str | None) -> str | None:
 
 def streamed_state(buffer: Any) -> Any:
     """Return an object that unpickles as the buffer's attributes, and fills the buffer first."""
-    return _Call(operator.getitem, _Items(buffer), 1)
+    return _Call(operator.getitem, (_Items(buffer), _ATTRIBUTES_ITEM))
 
 
+@attrs.define(eq=False)
 class _Call:
-    """Unpickles as `function(*arguments)`. Once it is being pickled, `written` can be emptied."""
+    """Unpickles as `function(*arguments)`.
 
-    def __init__(self, function: Any, *arguments: Any, written: Any = None) -> None:
-        self._function, self._arguments, self._written = function, arguments, written
-        self.is_pickled = False
+    Attributes:
+        previous_piece: The data of the call before. It is emptied once this one is being pickled.
+        is_pickled: Whether a pickler has reached this call.
+    """
+
+    function: Any
+    arguments: tuple[Any, ...]
+    previous_piece: Any = None
+    is_pickled: bool = False
 
     def __call__(self) -> None:
         """A pickler takes only a callable for the function of another `_Call`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.is_pickled = True
-        _empty(self._written)
-        return self._function, self._arguments
+        _empty(self.previous_piece)
+        return self.function, self.arguments
 
 
+@attrs.frozen(eq=False)
 class _Items:
     """Unpickles as a list, whose second item is the buffer's attributes."""
 
-    def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer
+    buffer: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (), None, self._items()
+        return list, (), None, _items(self.buffer)
 
-    def _items(self) -> Iterator[Any]:
-        buffer, sources = self._buffer, list[Rows]()
 
-        def numbered(rows: Rows) -> tuple[int, Shape, str]:
-            sources.append(rows)
-            return len(sources) - 1, rows.shape, rows.dtype.str
+def _items(buffer: Any) -> Iterator[Any]:
+    """Yield the call of `_receive_`, then the attributes, then the calls that deliver the rows."""
+    sources: list[Rows] = []
 
-        with buffer._lock_:
-            outline = _map_rows(buffer._contents_.checkpoint_state(), numbered)
-            receive = _Call(
-                _Call(getattr, buffer, "_receive_"), VERSION, buffer._fields_(), outline
-            )
-            yield receive
-            yield buffer.__getstate__()
-            calls = _deliveries(receive, sources)
-            # The pickler in C looks one item ahead. The one in Python takes a thousand at a time,
-            # and would leave the lock held if it then failed, so it gets a copy of everything.
-            if receive.is_pickled:
-                yield from calls
-            rest = list(calls)
-        yield from rest
+    def numbered(rows: Rows) -> tuple[int, Shape, str]:
+        sources.append(rows)
+        return len(sources) - 1, rows.shape, rows.dtype.str
+
+    with buffer._lock_:
+        outline = _map_rows(buffer._contents_.checkpoint_state(), numbered)
+        method = _Call(getattr, (buffer, "_receive_"))
+        receive = _Call(method, (VERSION, buffer._fields_(), outline))
+        yield receive
+        yield buffer.__getstate__()
+        calls = _deliveries(receive, sources)
+        # The pickler in C looks one item ahead, so it has reached `receive` by now. The one in
+        # Python takes a thousand items at a time, and would leave the lock held if it then failed.
+        # So that one gets a copy of everything, once the lock is free.
+        if receive.is_pickled:
+            yield from calls
+        rest = list(calls)
+    yield from rest
 
 
 def _deliveries(receive: _Call, sources: list[Rows]) -> Iterator[_Call]:
-    last = None
+    """Yield a call for each piece of each `Rows`, and a last one that has no arguments."""
+    previous = None
     for number, rows in enumerate(sources):
         for piece in rows.pieces():
             data = piece.tolist() if piece.dtype.hasobject else bytearray(piece.tobytes())
-            yield _Call(receive, number, len(piece), data, written=last)
-            last = data
-    yield _Call(receive, written=last)
+            yield _Call(receive, (number, len(piece), data), previous)
+            previous = data
+    yield _Call(receive, (), previous)
 
 
 class Receiver:
     """The unpickling side. It enters `load(state)` at once, and leaves it after the last piece."""
 
-    def __init__(self, outline: State, load: Loader) -> None:
+    def __init__(
+        self, outline: State, load: Callable[[State], AbstractContextManager[None]]
+    ) -> None:
         self._awaited: dict[int, _AwaitedRows] = {}
         self._loading = load(_map_rows(outline, self._await))
         self._loading.__enter__()
 
     def _await(self, stand_in: tuple[int, Shape, str]) -> Rows:
         number, shape, dtype = stand_in
-        return self._awaited.setdefault(number, _AwaitedRows(shape, np.dtype(dtype), list))
+        return self._awaited.setdefault(number, _AwaitedRows(shape, np.dtype(dtype)))
 
     def __call__(self, number: int | None = None, count: int = 0, data: Any = None) -> None:
         if number is None:
@@ -121,9 +133,10 @@ class Receiver:
             return
         rows = self._awaited[number]
         if rows.dtype.hasobject:
-            rows.fillers[0].put(np.fromiter(data, object, count))
+            piece = np.fromiter(data, object, count)
         else:
-            rows.fillers[0].put(np.ndarray((count, *rows.shape[1:]), rows.dtype, bytes(data)))
+            piece = np.ndarray((count, *rows.shape[1:]), rows.dtype, bytes(data))
+        rows.fillers[0].put(piece)
         _empty(data)
 
 
@@ -144,6 +157,7 @@ def _empty(data: Any) -> None:
 
 
 def _map_rows(state: Any, function: Callable[[Any], Any]) -> Any:
+    """Put `function(rows)` in place of each `Rows`, or of the tuple that stands in for one."""
     if type(state) is dict:
         return {key: _map_rows(value, function) for key, value in state.items()}
     return function(state) if isinstance(state, Rows | tuple) else state

@@ -3,15 +3,16 @@
 Every class with something to save has `checkpoint_state()` and `restore_state(state)`. A pickle
 delivers its rows only after the rest. So where a state holds `Rows`, `restore_state` is a context
 manager: on entry it says where they go, inside the block they arrive, and on exit it checks them.
+Such a state must hold no tuple, since in a pickle a tuple stands in for a `Rows`.
 """
 
 from __future__ import annotations
 
-import base64
 import importlib
 import math
 import pickle
 import sys
+from base64 import b64decode, b64encode
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import NoneType
@@ -38,7 +39,7 @@ _PLAIN_KINDS = {kind.__name__: kind for kind in (list, tuple, dict, OrderedDict,
 
 
 def check_version(version: int) -> None:
-    if version not in range(1, VERSION + 1):
+    if check_count("version", version) > VERSION:
         got = f"version {version}, from a newer rlparts"
         raise invalid("checkpoint", f"format version 1 to {VERSION}", got, "Upgrade rlparts.")
 
@@ -59,13 +60,13 @@ class Rows:
 
     shape: Shape
     dtype: DType
-    chunks: Callable[[], Iterable[Array]]
+    chunks: Callable[[], Iterable[Array]] = list  # By default there are none.
 
     @classmethod
     def of(cls, parts: list[Array]) -> Rows:
         """The concatenation of `parts`."""
-        shape, dtype = (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype
-        return cls(shape, dtype, lambda: parts)
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        return cls(shape, parts[0].dtype, lambda: parts)
 
     def map(self, function: Callable[[Array], Array]) -> Rows:
         """These rows, each put through a function that works on any number of them."""
@@ -77,7 +78,8 @@ class Rows:
         """The chunks, cut to at most about `CHUNK_BYTES`."""
         step = rows_per_chunk(self.shape[1:], self.dtype)
         for chunk in self.chunks():
-            yield from (chunk[start : start + step] for start in range(0, len(chunk), step))
+            for start in range(0, len(chunk), step):
+                yield chunk[start : start + step]
 
     def copy_into(self, parts: list[Array]) -> None:
         """Fill `parts`, which together must have this very shape and dtype."""
@@ -108,7 +110,8 @@ class Filler:
         while len(chunk):
             part = self._parts.pop(0)
             size = min(len(chunk), len(part))
-            part[:size], chunk = chunk[:size], chunk[size:]
+            part[:size] = chunk[:size]
+            chunk = chunk[size:]
             if size < len(part):
                 self._parts.insert(0, part[size:])
 
@@ -137,22 +140,28 @@ def _to_json(value: Any) -> Any:
         return value
     if kind is list:
         return [_to_json(item) for item in value]
-    if kind is dict and all(type(key) is str and key[:1] != "$" for key in value):
-        return {key: _to_json(item) for key, item in value.items()}
-    if kind in (tuple, set, dict):
-        items = [list(pair) for pair in value.items()] if kind is dict else list(value)
-        return {f"${kind.__name__}": _to_json(items)}
+    if kind is dict:
+        return dict_to_json([(_to_json(key), _to_json(value[key])) for key in value])
+    if kind in (tuple, set):
+        return {f"${kind.__name__}": _to_json(list(value))}
     if kind is bytes:
         return {"$bytes": _base64(value)}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
-        content = [value.dtype.str, list(value.shape), _base64(np.asarray(value).tobytes())]
+        content = [value.dtype.str, value.shape, _base64(np.asarray(value).tobytes())]
         if value.dtype.itemsize and value.dtype.isbuiltin != 2:
             return {"$array" if kind is np.ndarray else "$scalar": content}
     if isinstance(value, type):
         names = () if value in _PLAIN_KINDS.values() else attribute_names(value)
         if names is not None:
-            return {"$class": [value.__module__, value.__qualname__, list(names)]}
+            return {"$class": [value.__module__, value.__qualname__, names]}
     raise TypeError(kind)
+
+
+def dict_to_json(pairs: list[tuple[Any, Any]]) -> State:
+    """Return the JSON for a dict, given that for its keys and values."""
+    if all(type(key) is str and key[:1] != "$" for key, _ in pairs):
+        return dict(pairs)
+    return {"$dict": pairs}
 
 
 def from_json(pairs: State, allow_pickle: bool) -> Any:
@@ -165,15 +174,16 @@ def from_json(pairs: State, allow_pickle: bool) -> Any:
                 "allow_pickle: this checkpoint holds pickled objects, which can run code."
                 " If you trust it, pass allow_pickle=True."
             )
-        return pickle.loads(base64.b64decode(content))
+        return pickle.loads(b64decode(content))
     if tag in ("$array", "$scalar"):
-        array = np.frombuffer(base64.b64decode(content[2]), content[0]).reshape(content[1]).copy()
+        dtype, shape, data = content
+        array = np.frombuffer(b64decode(data), dtype).reshape(shape).copy()
         return array if tag == "$array" else array[()]
     return _DECODERS[tag](content) if tag[:1] == "$" else pairs
 
 
 def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+    return b64encode(data).decode()
 
 
 def _find_class(content: list[Any]) -> type:
@@ -185,12 +195,13 @@ def _find_class(content: list[Any]) -> type:
         importlib.import_module("rlparts.episodes.views")
     found: list[type] = [
         kind
-        for kind in _all_classes()
+        for kind in _family_tree(object)
         if kind.__name__ == name.rpartition(".")[2] and _holds(kind, fields)
     ]
     if not found:
         remedy = "Define or import that class before `restore`."
         raise invalid("checkpoint", f"a class {module}.{name} with fields {fields}", "none", remedy)
+    # Best is the class that the module now has under that name. Of equals, the latest wins.
     current = getattr(sys.modules.get(module), name, None)
     return sorted(
         found,
@@ -203,23 +214,20 @@ def _holds(kind: type, fields: list[str]) -> bool:
     names = attribute_names(kind)
     if names is None or not set(fields) <= set(names):
         return False
-    return set(names) == set(fields) or set(names) - set(fields) <= set(defaults_of(kind))
+    return all(name in fields or name in defaults_of(kind) for name in names)
 
 
-def _all_classes() -> Iterator[type]:
-    """Breadth first, so that siblings come in the order of their definition."""
-    kinds: list[type[Any]] = [object]
-    seen: set[int] = set()
-    for kind in kinds:
-        yield kind
-        kinds += [child for child in type.__subclasses__(kind) if id(child) not in seen]
-        seen.update(map(id, type.__subclasses__(kind)))
+def _family_tree(kind: type[Any]) -> Iterator[type]:
+    """Yield `kind` and all that derive from it. Siblings come in the order of their definition."""
+    yield kind
+    for child in type.__subclasses__(kind):
+        yield from _family_tree(child)
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$tuple": tuple,
     "$set": set,
     "$dict": dict,
-    "$bytes": base64.b64decode,
+    "$bytes": b64decode,
     "$class": _find_class,
 }
