@@ -353,6 +353,17 @@ def test_columns_frames_scratch_files_on_sample_and_merges(tmp_path):
     assert_same(list(buffer.episodes()), list(oracle.episodes()))
 
 
+def test_a_plain_buffer_of_steps_is_no_merge_and_goes_on_the_writer_s_stream():
+    buffer, source = EpisodeBuffer(20), ReplayBuffer(5)
+    source.extend([step(1, 1), step(1, 2)])
+    buffer.append(step(0, 0))
+    with Inbox(buffer) as inbox:
+        writer = inbox.writer()
+        writer.extend(source)
+        writer.extend(source, stream=1)
+    assert lengths(buffer) == [1, 2, 1, 2, 1]
+
+
 def test_threads_can_share_a_writer():
     buffer = EpisodeBuffer(2000, view=NStep(500, 1))
     with Inbox(buffer) as inbox, ThreadPoolExecutor(4) as pool:

@@ -32,6 +32,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import attrs
 import numpy as np
 
 from rlparts.validation import Array, ValidationError
@@ -135,7 +136,8 @@ class InboxSender(Sender):
             count = write.rows
             size = _WORD.size + count * form.row_bytes
         else:  # The first write of a form also shows the buffer which numbers were Python's.
-            parts = [self.pickler.dumps((write, form, len(self._numbers) + 1))]
+            new_number = len(self._numbers) + 1
+            parts = [self.pickler.dumps((write, form, new_number))]
             count = len(parts[0])
             size = _WORD.size + count
         if self._end + size > self._limit:
@@ -152,9 +154,9 @@ class InboxSender(Sender):
             self._ask(timeout)
         self._rows_allowed -= write.rows
         self._must_ask = is_new
-        if form and number == _PICKLED:
+        if form and number == _PICKLED:  # This write has brought its form to the inbox.
             self._must_ask = True
-            self._numbers[form] = len(self._numbers) + 1
+            self._numbers[form] = new_number
 
     def flush(self, timeout: float) -> None:
         """Wait until every write so far is stored, and raise what the buffer has refused."""
@@ -162,7 +164,8 @@ class InboxSender(Sender):
 
     def _commit(self, header: int, parts: list[Any], timeout: float) -> bool:
         """Return whether the write was made. It is not if the pipe is full."""
-        page, start = self._page, self._end
+        page = self._page
+        start = self._end
         page.seek(start)
         page.write(_WORD.pack(header))
         for part in parts:
@@ -250,33 +253,28 @@ def _shared_file() -> Any:
     return tempfile.TemporaryFile(buffering=0)
 
 
+@attrs.define(eq=False)
 class WriterConnection:
     """The inbox's end, which stores what the writer commits. Only the inbox's thread uses it.
 
     Attributes:
-        request: The number of the writer's latest request, or 0 once that is answered.
+        socket: Brings the writer's requests, and takes the answers.
         pipe: Becomes readable at each commit. It is None until the writer has sent it.
+        request: The number of the writer's latest request, or 0 once that is answered.
     """
 
-    def __init__(
-        self,
-        accepted: socket.socket,
-        receiver: WriteReceiver,
-        report: Callable[[Exception], None],
-        count_store: Callable[[], None],
-    ) -> None:
-        self.socket = accepted
-        self.pipe: io.FileIO | None = None
-        self.request = 0
-        self._wants_rows = False
-        self._receiver = receiver
-        self._report = report
-        self._count_store = count_store
-        self._page: Array = np.zeros(_FIRST_WRITE_AT, np.uint8)
-        self._start = _FIRST_WRITE_AT  # Of the first write that is not yet stored.
-        self._forms: dict[int, Form] = {}
-        self._refusal = ""
-        self._bad_input = False
+    socket: socket.socket
+    _receiver: WriteReceiver
+    _report: Callable[[Exception], None]
+    _count_store: Callable[[], None]
+    pipe: io.FileIO | None = None
+    request: int = 0
+    _wants_rows: bool = False
+    _page: Array = attrs.Factory(lambda: np.zeros(_FIRST_WRITE_AT, np.uint8))
+    _start: int = _FIRST_WRITE_AT  # Of the first write that is not yet stored.
+    _forms: dict[int, Form] = attrs.Factory(dict)
+    _refusal: str = ""
+    _bad_input: bool = False
 
     def take_request(self) -> bool:
         """Read a request from the socket, which has news. Return False if the writer has left."""
@@ -357,7 +355,8 @@ class WriterConnection:
         writes = memory[: most * size].reshape(most, size)
         if most > 1:
             unlike = writes[:, : _WORD.size].view(np.int64)[:, 0] != header
-            writes = writes[: unlike.argmax() or most]
+            if unlike.any():
+                writes = writes[: unlike.argmax()]
         self._store_packed(form, writes[:, _WORD.size :], count)
         return writes.size
 

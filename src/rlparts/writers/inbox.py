@@ -183,7 +183,6 @@ class _Server:
         self._needed = 0  # The drawable rows that the last batch needed.
         self._wakes = self._wakes_served = 0
         self._stopping = self._writers_wait = False
-        self._spare: socket.socket | None = None  # Closed to tell a writer that there is no room.
         self._open_files()
         self._thread = threading.Thread(target=self._run, name="rlparts inbox", daemon=True)
         self._thread.start()
@@ -205,8 +204,9 @@ class _Server:
             with open(self.address + PROGRESS_SUFFIX, "w+b", buffering=0) as file:
                 file.write(bytes(PROGRESS.size))
                 self._progress = files.enter_context(mmap.mmap(file.fileno(), 0))
-            self._open_spare()
-            files.callback(self._close_spare)
+            # Closed to make room for a writer, only to tell it that there is no room.
+            self._spare = not_inherited(socket.socket(socket.AF_UNIX))
+            files.callback(lambda: self._spare.close())
             self._files = files.pop_all()
 
     # What the learner calls
@@ -320,7 +320,8 @@ class _Server:
         """Wait for news, or without `for_commits` for one nap at most. Return it by descriptor."""
         poll = select.poll()
         poll.register(self._wake_reader, select.POLLIN)
-        if for_commits or self._spare:  # Else a writer that cannot be accepted would end each nap.
+        # With no spare descriptor, a writer that cannot be accepted would end each nap.
+        if for_commits or self._spare.fileno() >= 0:
             poll.register(self._listener, select.POLLIN)
         for connection in self._connections:
             poll.register(connection.socket, select.POLLIN)
@@ -345,7 +346,7 @@ class _Server:
             if connection.socket.fileno() in news and not connection.take_request():
                 self._connections.remove(connection)
                 connection.close()
-                self._open_spare()
+                self._reopen_spare()
             elif connection.pipe and (woken or connection.pipe.fileno() in news):
                 stored += connection.store_commits()
         with self._lock:
@@ -363,28 +364,24 @@ class _Server:
 
     def _accept(self) -> None:
         """Accept a writer, if need be on the spare descriptor. Failing that, a later round will."""
-        self._open_spare()
-        for _ in range(2):
+        self._reopen_spare()
+        for _ in range(2):  # The second try may have the spare descriptor.
             try:
                 with no_forks:
                     accepted = not_inherited(self._listener.accept()[0])
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
-                    self._close_spare()
+                    self._spare.close()
                 continue
             accepted.setblocking(False)
             connection = WriterConnection(accepted, self._receiver, self._report, self._count_store)
             self._connections.append(connection)
             return
 
-    def _open_spare(self) -> None:
-        with suppress(OSError), no_forks:
-            self._spare = self._spare or not_inherited(socket.socket(socket.AF_UNIX))
-
-    def _close_spare(self) -> None:
-        if self._spare:
-            self._spare.close()
-        self._spare = None
+    def _reopen_spare(self) -> None:
+        if self._spare.fileno() < 0:
+            with suppress(OSError), no_forks:
+                self._spare = not_inherited(socket.socket(socket.AF_UNIX))
 
     def _count_store(self) -> None:
         self._stores += 1

@@ -49,14 +49,14 @@ class Counts(NamedTuple):
     from_elsewhere: int = 0
 
 
+@attrs.define
 class Deadline:
     """Ends one wait for what is `wanted`, after `seconds` without progress."""
 
-    def __init__(self, seconds: float, wanted: str) -> None:
-        self._seconds = seconds
-        self._wanted = wanted
-        self._progress: object = None
-        self._since = 0.0
+    _seconds: float
+    _wanted: str
+    _progress: object = None
+    _since: float = 0
 
     def check(self, progress: object, rows: int, writers: int, details: str = "") -> None:
         """Raise `TimeoutError` if `progress` has been the same for all that time."""
@@ -75,6 +75,8 @@ class Ratio(NamedTuple):
 
     The learner may draw one batch on credit, and writers may be `slack` rows ahead. Writers also go
     on while the learner has too few rows. So the two sides never wait at once.
+
+    `warm_up` is `min_rows` less the rows that were stored at the start, and may be negative.
     """
 
     min_rows: int

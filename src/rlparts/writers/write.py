@@ -38,10 +38,6 @@ class Write:
     streams: int | Array | None = None
     priorities: Array | None = None
 
-    def example(self) -> Any:
-        """Return a nest with the structure of the transitions: the first of them, or the batch."""
-        return self.data[0] if self.method == "extend" and self.rows else self.data
-
     def apply(self, buffer: ReplayBuffer[Any], streams: Any, priorities: Array | None) -> None:
         """Make the call on `buffer`, with these streams and priorities in place of its own."""
         call = getattr(buffer, self.method)

@@ -1,5 +1,7 @@
 """`Writer`: a buffer's calls for writing, and the checks that it can make without the buffer."""
 
+from __future__ import annotations
+
 import inspect
 import os
 import pickle
@@ -7,9 +9,11 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from itertools import chain
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
+import attrs
 import numpy as np
 
 from rlparts.episodes.buffer import EpisodeBuffer
@@ -18,6 +22,7 @@ from rlparts.episodes.views import NStep, View
 from rlparts.nest import Node, batch_kind, leaves
 from rlparts.replay.buffer import ReplayBuffer, check_many
 from rlparts.replay.priorities import check_errors
+from rlparts.replay.samplers import Prioritized
 from rlparts.replay.storage import codegen
 from rlparts.replay.storage.fields import count_rows
 from rlparts.validation import (
@@ -30,6 +35,7 @@ from rlparts.validation import (
     check_flag,
     check_positive,
     check_shape,
+    checked,
     describe,
     invalid,
     require,
@@ -40,16 +46,8 @@ _MAX_FORMS = 64  # Writes of ever new forms are pickled, and take no more memory
 _AS_NUMPY = {bool: np.bool_, int: np.int64, float: np.float64}
 _NUMPY_SCALARS = {dtype.type for dtype in REAL_DTYPES}
 
-_alive: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+_alive: weakref.WeakSet[Writer] = weakref.WeakSet()
 _inherited: list[object] = []  # Kept, since freeing Ray's objects in a forked child can hang.
-
-
-class _PrioritySettings(NamedTuple):
-    """Stands in for the sampler, which may be a user's that cannot be pickled."""
-
-    alpha: float
-    epsilon: float
-    window: int | None = None
 
 
 class BufferInfo:
@@ -75,8 +73,9 @@ class BufferInfo:
             for name in ("append", "extend", "append_batch", "append_episode")
             if hasattr(base, name) and getattr(type(buffer), name) is not getattr(base, name)
         }
-        settings = buffer.sampler.prioritization
-        self.prioritization = settings and _PrioritySettings(settings.alpha, settings.epsilon)
+        own = buffer.sampler.prioritization
+        # Not the sampler itself, which may be a user's that cannot be pickled.
+        self.prioritization = own and Prioritized(alpha=own.alpha, epsilon=own.epsilon)
 
 
 def _follows_links(buffer: EpisodeBuffer) -> bool:
@@ -111,6 +110,7 @@ class Sender:
         raise NotImplementedError
 
 
+@attrs.define(eq=False, repr=False)
 class Writer:
     """Writes to a buffer in another process. Get one from an `Inbox` or a `ShardedReplay`.
 
@@ -118,7 +118,10 @@ class Writer:
     ids. Every copy of a writer, whether pickled or forked, has streams of its own. Threads can
     share one. As a context manager, it calls `flush` at the end of the block.
 
-    Every call can raise the following, and has then written nothing.
+    Every call can raise the errors below, and has then written nothing.
+
+    Attributes:
+        timeout: The longest wait without progress, in seconds. It can be assigned.
 
     Raises:
         ValidationError: The input is bad in itself, or the buffer refused an earlier write.
@@ -126,37 +129,20 @@ class Writer:
         RuntimeError: The buffer is gone, or its process has no descriptor left for this writer.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_address_",
-        "_checker_",
-        "_info_",
-        "_lock_",
-        "_sender_",
-        "_timeout_",
-        "_transport_",
-    )
+    _info_: BufferInfo
+    _transport_: type[Sender]
+    _address_: Any
+    timeout: float = attrs.field(**checked(check_positive, "timeout"))
+    _lock_: threading.RLock = attrs.field(init=False)
+    _checker_: WriteChecker = attrs.field(init=False)
+    _sender_: Sender | None = attrs.field(init=False)
 
-    def __init__(
-        self, info: BufferInfo, transport: type[Sender], address: Any, timeout: float
-    ) -> None:
-        self._info_ = info
-        self._transport_ = transport
-        self._address_ = address
-        self._timeout_ = timeout
+    def __attrs_post_init__(self) -> None:
+        """Start with nothing written. A forked child does so again."""
         self._lock_ = threading.RLock()
-        self._checker_ = WriteChecker(info)
-        self._sender_: Sender | None = None
+        self._checker_ = WriteChecker(self._info_)
+        self._sender_ = None
         _alive.add(self)
-
-    @property
-    def timeout(self) -> float:
-        """The longest wait without progress, in seconds. It can be assigned."""
-        return self._timeout_
-
-    @timeout.setter
-    def timeout(self, seconds: float) -> None:
-        self._timeout_ = check_positive("timeout", seconds)
 
     def append(self, transition: Any, stream: int = 0) -> None:
         """Write one transition. To an `EpisodeBuffer`, it is the next `Step` on `stream`."""
@@ -176,7 +162,7 @@ class Writer:
         """
         streams = self._check_stream_(stream)
         rows: Any = check_many(transitions)
-        if isinstance(rows, ReplayBuffer):
+        if isinstance(rows, EpisodeBuffer if self._info_.episodes else ReplayBuffer):
             if streams:
                 raise invalid("stream", "none for a merge, which keeps its episodes", str(streams))
             streams = None
@@ -253,9 +239,9 @@ class Writer:
         with self._lock_:
             sender = self._sender_  # `disconnect` takes no lock.
             if sender:
-                sender.flush(self._timeout_)
+                sender.flush(self.timeout)
 
-    def __enter__(self) -> "Writer":
+    def __enter__(self) -> Writer:
         return self
 
     def __exit__(self, kind: object, *error: object) -> None:
@@ -263,7 +249,7 @@ class Writer:
             self.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._info_, self._transport_, self._address_, self._timeout_)
+        return type(self), (self._info_, self._transport_, self._address_, self.timeout)
 
     def _require_episodes_(self, name: str) -> None:
         if not self._info_.episodes:
@@ -292,9 +278,10 @@ class Writer:
             write.priorities = self._check_priorities_(write)
         with self._lock_:
             is_new, form, fields = self._checker_.check(write)
-            sender = self._sender_ or self._transport_(self._address_, self._timeout_)
-            self._sender_ = sender
-            sender.send(write, is_new, form, fields, self._timeout_)
+            sender = self._sender_
+            if sender is None:
+                sender = self._sender_ = self._transport_(self._address_, self.timeout)
+            sender.send(write, is_new, form, fields, self.timeout)
 
 
 def _check_streams(streams: Any, rows: int) -> Array:
@@ -305,20 +292,20 @@ def _check_streams(streams: Any, rows: int) -> Array:
     return array
 
 
+@attrs.define
 class WriteChecker:
     """Tries writes on a buffer of one row, so that a bad one raises the buffer's own error.
 
     Of the writes that hold only numbers, it tries just the first of each form.
     """
 
-    def __init__(self, info: BufferInfo) -> None:
-        self._info = info
-        self._trial_buffer: ReplayBuffer[Any] | None = None
-        self._makes_trials = True
-        self._most_envs = 1
-        self._root: Node | None = None  # The structure of the transitions, once it is known.
-        self._unpack: Any = None  # Returns the fields of a nest that has that structure.
-        self._forms: dict[Hashable, Form] = {}
+    _info: BufferInfo
+    _trial_buffer: ReplayBuffer[Any] | None = None
+    _makes_trials: bool = True
+    _most_envs: int = 1  # The rows of the largest batch that has passed `check_one_step_an_env`.
+    _root: Node | None = None  # The structure of the transitions, once it is known.
+    _unpack: Any = None  # Returns the fields of a nest that has that structure.
+    _forms: dict[Hashable, Form] = attrs.Factory(dict)
 
     def check(self, write: Write) -> tuple[bool, Form | None, list[Array]]:
         """Check `write`.
@@ -334,11 +321,12 @@ class WriteChecker:
         form = self._forms.get(key)
         if form or not write.rows or isinstance(write.data, ReplayBuffer):
             return False, form, fields
-        is_new = self._makes_trials and self._try(write)
+        is_new = self._makes_trials and self._is_unlike_earlier_writes(write)
         if self._info.overrides or self._info.object_spec or write.method == "append_episode":
             return is_new, None, []  # The buffer may want the very objects, not their numbers.
         if self._root is None:
-            self._root = Node.of(write.example(), batch_kind)
+            example = write.data[0] if write.method == "extend" else write.data
+            self._root = Node.of(example, batch_kind)
             self._unpack = codegen.unpacker(self._root, batch=False)
             key, fields = self._take_apart(write)
         if key and len(self._forms) < _MAX_FORMS:
@@ -378,8 +366,8 @@ class WriteChecker:
             buffer.get(ids[-1:])
             self._most_envs = rows
 
-    def _try(self, write: Write) -> bool:
-        """Apply `write` to the trial buffer, or else to a new one. Return True if the latter."""
+    def _is_unlike_earlier_writes(self, write: Write) -> bool:
+        """Whether the trial buffer refuses `write`. If so, start again with an empty one."""
         streams = None if write.streams is None else 0
         if self._trial_buffer is not None:
             with suppress(ValidationError):  # The earlier writes may have been the wrong ones.
@@ -402,28 +390,29 @@ class WriteChecker:
         """Return a key for the form of `write`, and its fields. The key is None if it has none."""
         if self._root is None or not write.rows:
             return None, []
-        key = [write.method, write.priorities is None]
         try:
             if write.method == "append":
-                fields = self._to_arrays(write.data, key, 0)
-                return tuple(key), fields
+                return self._key_and_fields(write, write.data, 0)
             if write.method == "append_batch":
-                fields = self._to_arrays(write.data, key, 1)
-                if {len(field) for field in fields} == {write.rows}:
-                    return tuple(key), fields
+                key, fields = self._key_and_fields(write, write.data, 1)
+                if set(map(len, fields)) == {write.rows}:
+                    return key, fields
             elif isinstance(write.data, list | tuple):
-                keys = [key.copy() for _ in write.data]
-                rows = map(self._to_arrays, write.data, keys, [0] * write.rows)
-                fields = [array for field in zip(*rows, strict=True) for array in field]
+                parts = [self._key_and_fields(write, row, 0) for row in write.data]
+                keys, rows = zip(*parts, strict=True)
                 if keys.count(keys[0]) == write.rows:
-                    return tuple(keys[0]), fields
+                    # All the rows of the first field, then those of the next.
+                    return keys[0], list(chain(*zip(*rows, strict=True)))
         except (ValidationError, TypeError, OverflowError):
             pass
         return None, []
 
-    def _to_arrays(self, nest: Any, key: list[Any], row_axes: int) -> list[Array]:
-        """Return the fields of `nest` as NumPy's, and add their types and shapes to `key`."""
-        arrays = []
+    def _key_and_fields(
+        self, write: Write, nest: Any, row_axes: int
+    ) -> tuple[Hashable, list[Array]]:
+        """Return a key of the call, types and shapes, and the fields of `nest` as NumPy's."""
+        key: list[Any] = [write.method, write.priorities is None]
+        fields = []
         for value in self._unpack(nest):
             kind = type(value)
             key.append(kind)
@@ -432,14 +421,14 @@ class WriteChecker:
             elif kind not in _NUMPY_SCALARS:
                 value = np.asarray(value if kind is np.ndarray else _to_array(value), order="C")
                 key += value.dtype, value.shape[row_axes:]
-            arrays.append(value)
-        return arrays
+            fields.append(value)
+        return tuple(key), fields
 
     def _new_form(self, root: Node, write: Write, fields: list[Array]) -> Form | None:
         """Return None if some value needs a check or a conversion that a form does not show."""
         if write.method == "append_batch":
             columns = [(field.dtype, field.shape[1:]) for field in fields]
-        else:
+        else:  # The first row of each field.
             columns = [(field.dtype, field.shape) for field in fields[:: write.rows]]
         dtypes = {path: each[0] for path, each in zip(root.field_paths(), columns, strict=True)}
         nones = {node.path for node in root.walk() if node.kind is NoneType}
@@ -470,9 +459,7 @@ def disconnect(address: str) -> None:
 def _start_afresh_in_child() -> None:
     for writer in list(_alive):
         _inherited.append(writer._sender_)
-        Writer.__init__(
-            writer, writer._info_, writer._transport_, writer._address_, writer._timeout_
-        )
+        writer.__attrs_post_init__()
 
 
 if hasattr(os, "register_at_fork"):
