@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import rlparts
+from rlparts.validation import import_extra
 
 SOURCE = Path(rlparts.__file__).parent
 BASE = {"validation", "subclassing", "randomness", "nest", "saving"}
@@ -108,6 +109,13 @@ def test_a_missing_library_names_its_extra(extra, libraries, monkeypatch):
         monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ModuleNotFoundError, match=rf"rlparts\[{extra}\].*pip install"):
         importlib.import_module(f"rlparts.integrations.{extra}")
+
+
+def test_a_library_that_lacks_a_module_of_its_own_is_not_called_missing(tmp_path, monkeypatch):
+    (tmp_path / "installed_library.py").write_text("import its_missing_dependency")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="its_missing_dependency"):
+        import_extra("installed_library", "extra")
 
 
 def test_compression_names_its_extra(monkeypatch):

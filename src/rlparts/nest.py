@@ -49,10 +49,8 @@ class Node:
         """Return the values in this container, if `value` is of its kind and has its keys."""
         assert self.kind is not None
         kind = NoneType if value is None else container_kind(value)
-        if self.kind is dict and isinstance(
-            value, Mapping
-        ):  # Even one that has a class of its own.
-            kind = dict
+        if self.kind is dict and isinstance(value, Mapping):
+            kind = dict  # Even for a mapping that has a class of its own.
         if kind is None or _family(kind, batch) != _family(self.kind, batch):
             expected = "None" if self.kind is NoneType else f"a {self.kind.__name__}"
             raise invalid(name_of(self.path), f"{expected}, as before", describe(value), PIN_OBJECT)
@@ -169,7 +167,9 @@ def container_kind(value: Any) -> type | None:
         return type(value)
     if isinstance(value, Mapping):
         return OrderedDict if isinstance(value, OrderedDict) else dict
-    return next((kind for kind in (list, tuple) if isinstance(value, kind)), None)
+    if isinstance(value, list):
+        return list
+    return tuple if isinstance(value, tuple) else None
 
 
 def list_shape(path: str, value: Any, depth: int = 0) -> Shape | None:

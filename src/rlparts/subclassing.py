@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from types import MemberDescriptorType, NoneType
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -138,13 +139,10 @@ def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("rlparts.")
 
 
-def _fields(cls: type) -> dict[str, Any]:
-    return attrs.fields_dict(cls) if attrs.has(cls) else {}
-
-
 def _our_fields(cls: Any) -> dict[str, Any]:
+    """The fields that rlparts's own classes among the bases of `cls` declare, by name."""
     bases = filter(_is_ours, reversed(cls.__mro__))
-    return {name: field for base in bases for name, field in _fields(base).items()}
+    return {field.name: field for base in bases for field in getattr(base, "__attrs_attrs__", ())}
 
 
 def _wrap_init(cls: Any, attrs_init: Callable[..., None]) -> Callable[..., None]:
@@ -162,7 +160,7 @@ def _wrap_init(cls: Any, attrs_init: Callable[..., None]) -> Callable[..., None]
         for name, default in _class_defaults(self.__class__, cls).items():
             if name not in positional[: len(args)]:
                 kwargs.setdefault(name, default)
-        # A subclass's post-init has to wait until the component is whole.
+        # Hide a subclass's post-init from attrs, since it has to wait until the component is whole.
         object.__setattr__(self, "__attrs_post_init__", lambda: None)
         attrs_init(self, *args, **kwargs)
         object.__delattr__(self, "__attrs_post_init__")
@@ -175,8 +173,12 @@ def _wrap_init(cls: Any, attrs_init: Callable[..., None]) -> Callable[..., None]
 
 
 def _wrap_setattr(cls: Any, inherited: Callable[..., None]) -> Callable[..., None]:
-    """Add reseeding, our checks and the refusal of unknown names to attrs's `__setattr__`."""
-    fields, declared = _our_fields(cls), _fields(cls)
+    """Add reseeding, our checks and the refusal of unknown names to attrs's `__setattr__`.
+
+    attrs may run a converter again on what it gave here, so converters must accept their results.
+    """
+    fields = _our_fields(cls)
+    declared = attrs.fields_dict(cls)
 
     def assign(self: Any, name: str, value: Any) -> None:
         if name == "seed" and "rng" in fields:
@@ -187,7 +189,8 @@ def _wrap_setattr(cls: Any, inherited: Callable[..., None]) -> Callable[..., Non
                 value = field.on_setattr(self, field, value)
             value = field.converter(value) if field.converter else value
         elif type(self) is cls and _is_ours(cls) and name[0] != "_" and not hasattr(self, name):
-            raise _unknown_attribute(self, name)
+            remedy = _suggest_attribute(self, name)
+            raise UnknownAttributeError(f"{name}: {cls.__name__} has no such attribute. {remedy}")
         inherited(self, name, value)
         other_base = super(Subclassable, type(self)).__setattr__
         if other_base is not object.__setattr__ and name not in declared:
@@ -201,20 +204,15 @@ def _is_set(instance: object, name: str) -> bool:
     return hasattr(instance, name) if in_slot else name in vars(instance)
 
 
-def _unknown_attribute(instance: object, name: str) -> UnknownAttributeError:
-    kind = type(instance).__name__
-    noun = kind[max(at for at, letter in enumerate(kind) if letter.isupper()) :].lower()
-    public = [field for field in _fields(type(instance)) if field[0] != "_"]
-    parts = [field for field in public if _has_setting(getattr(instance, field, None), name)]
-    if parts:
-        remedy = f"Did you mean `{noun}.{parts[0]}.{name}`?"
-    else:
-        remedy = f"Its settings are {', '.join(public) or 'all given when it is built'}."
-    return UnknownAttributeError(f"{name}: {kind} has no such attribute. {remedy}")
-
-
-def _has_setting(part: object, name: str) -> bool:
-    return hasattr(part, name) and not callable(getattr(part, name))
+def _suggest_attribute(instance: Any, name: str) -> str:
+    """Point to the part of `instance` that has a setting of this name, or else list its own."""
+    public = [field for field in attrs.fields_dict(type(instance)) if field[0] != "_"]
+    for field in public:
+        part = getattr(instance, field, None)
+        if hasattr(part, name) and not callable(getattr(part, name)):
+            last_word = re.findall("[A-Z][^A-Z]*", type(instance).__name__)[-1]
+            return f"Did you mean `{last_word.lower()}.{field}.{name}`?"
+    return f"Its settings are {', '.join(public) or 'all given when it is built'}."
 
 
 @functools.lru_cache(64)
@@ -225,8 +223,9 @@ def _class_defaults(cls: Any, attrs_class: Any) -> State:
     defaults: State = {}
     for base in reversed(cls.__mro__):
         body = vars(base).get("_class_body_", vars(base))  # A mixin has no such record.
-        given = {keywords[name]: v for name, v in body.items() if name in keywords}
-        defaults |= {name: v for name, v in given.items() if not hasattr(v, "__get__")}
+        for name, value in body.items():
+            if name in keywords and not hasattr(value, "__get__"):
+                defaults[keywords[name]] = value
         for field in vars(base).get("__attrs_attrs__", ()):
             if not field.inherited:  # Declared here, so attrs knows its default.
                 defaults.pop(field.alias, None)

@@ -69,10 +69,12 @@ def lambda_returns(
         ValidationError: The shapes differ, an argument is out of its range, a reward or value
             that counts is not finite, or `axis` is left out for a shape such as `[T, 1]`.
     """
-    rewards, discounts = as_array("rewards", rewards), as_array("discounts", discounts)
+    rewards = as_array("rewards", rewards)
+    discounts = as_array("discounts", discounts)
     if not rewards.ndim:
         raise invalid("rewards", "an array with a time axis", describe(rewards.item()))
-    shape, remedy = rewards.shape, "It must match `rewards`."
+    shape = rewards.shape
+    remedy = "It must match `rewards`."
     next_values = check_shape("next_values", as_array("next_values", next_values), shape, remedy)
     if discounts.ndim:
         check_shape("discounts", discounts, shape, remedy)
@@ -81,24 +83,23 @@ def lambda_returns(
         remedy = "Drop the last axis, or pass axis=-1 if the sequences are one step long."
         raise invalid("axis", f"the time axis of shape {shape}", "none", remedy)
     axis = -1 if axis is None else check_count("axis", axis, -len(shape), len(shape) - 1)
-    n = shape[axis] if n is None else check_count("n", n)
+    length = shape[axis]
+    n = length if n is None else check_count("n", n)
     lam = check_number("lam", lam, 0, 1)
 
-    stops = None if cut is None else as_mask("cut", cut, shape).swapaxes(axis, 0)
     if mask is not None:
         mask = as_mask("mask", mask, shape)
-        rewards, discounts = np.where(mask, rewards, 0), np.where(mask, discounts, 0)
-        before_padding = ~np.roll(mask.swapaxes(axis, 0), -1, 0)
-        stops = before_padding if stops is None else stops | before_padding
+        rewards = np.where(mask, rewards, 0)
+        discounts = np.where(mask, discounts, 0)
     require("rewards", rewards, np.isfinite(rewards), "finite numbers")
-    if not (discounts.min(initial=0) >= -1 and discounts.max(initial=0) <= 1):
-        require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "from -1 to 1")
+    require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "from -1 to 1")
     if not np.isfinite(next_values).all():
         next_values = np.where(discounts == 0, 0, next_values)
         require("next_values", next_values, np.isfinite(next_values), "finite numbers")
 
     # From here on time comes first, and G[t] = offset[t] + slope[t] * G[t + 1].
-    length, discounts = shape[axis], discounts if discounts.ndim else np.full(shape, discounts)
+    if not discounts.ndim:
+        discounts = np.full(shape, discounts)
     precision = dtype if min(n, length) <= _FLOAT32_STEPS else np.float64
     r, d, v = (
         array.swapaxes(axis, 0).astype(precision, order="C", copy=False)
@@ -106,8 +107,11 @@ def lambda_returns(
     )
     slope = d * lam
     slope[-1:] = 0
-    if stops is not None:
-        slope[stops] = 0
+    if cut is not None:
+        slope[as_mask("cut", cut, shape).swapaxes(axis, 0)] = 0
+    if mask is not None:
+        before_padding = ~mask.swapaxes(axis, 0)[1:]
+        slope[:-1][before_padding] = 0
     offset = d - slope
     offset *= v
     offset += r
@@ -225,7 +229,8 @@ class TwoHot:
         require("values", values, values == values, "numbers other than NaN")
         squash, _ = _TRANSFORMS[self.transform]
         squashed = squash(values.astype(np.float64).ravel())
-        inside, last = np.minimum(np.maximum(squashed, self.low), self.high), self.bins - 1
+        inside = squashed.clip(self.low, self.high)
+        last = self.bins - 1
         position = np.minimum((inside - self.low) * last / (self.high - self.low), last)
         lower = np.minimum(position.astype(np.intp), last - 1)
         upper_share = position - lower
@@ -248,7 +253,8 @@ class TwoHot:
             ValidationError: The last axis is not `bins` long, an entry is negative or NaN, or a
                 distribution does not sum to 1.
         """
-        name, remedy = "probabilities", "If these are logits, take their softmax first."
+        name = "probabilities"
+        remedy = "If these are logits, take their softmax first."
         probabilities = as_array(name, probabilities)
         check_shape(name, probabilities, (*probabilities.shape[:-1], self.bins))
         if not probabilities.min(initial=0) >= 0:

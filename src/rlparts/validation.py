@@ -1,6 +1,6 @@
-"""The checks that every component shares.
+"""The checks and the type aliases that every component shares.
 
-Each takes the name to blame and the value, and returns the value in its plain form. An array
+Each check takes the name to blame and the value, and returns the value in its plain form. An array
 result may share memory with the input: callers only read it.
 """
 
@@ -53,8 +53,10 @@ def describe(value: Any) -> str:
 def require(name: str, values: Array, ok: Array, expected: str, remedy: str = "") -> None:
     """Refuse `values` unless `ok`, of the same shape, is true everywhere. Names the first fault."""
     if not ok.all():
-        where = tuple(int(i) for i in np.unravel_index(ok.argmin(), ok.shape))
-        got = f"{values[where]} at index {where[-1]}" if where else f"{values[where]}"
+        where = np.unravel_index(ok.argmin(), ok.shape)
+        got = f"{values[where]}"
+        if where:
+            got += f" at index {where[-1]}"
         if len(where) > 1:
             got += f" of row {', '.join(map(str, where[:-1]))}"
         raise invalid(name, expected, got, remedy)
@@ -181,9 +183,11 @@ def _to_numpy(value: Any) -> Array:
 
 
 def _from_list(items: Any) -> Array:
-    first, depth = items, 0
+    first = items
+    depth = 0
     while isinstance(first, (list, tuple, deque)) and first:
-        first, depth = first[0], depth + 1
+        first = first[0]
+        depth += 1
         if depth > MAX_DEPTH:  # NumPy can hang on a list that holds itself.
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     # NumPy would drop the masks of masked arrays, and fails on some tensors.
@@ -226,6 +230,7 @@ def as_mask(name: str, value: Any, shape: Shape | None = None) -> Array:
         check_shape(name, array, shape)
     if array.dtype.kind == "b":
         return array
+    # Bytes are booleans as they are if the largest, read without a sign, is 0 or 1.
     if array.itemsize == 1 and array.size and 0 <= array.item(array.view(np.uint8).argmax()) <= 1:
         return array.view(bool)
     mask = array.astype(bool)
@@ -260,5 +265,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        if error.name != module:  # It is installed, but something that it imports is not.
+            raise
         message = f"This needs the extra rlparts[{extra}]. To get it: pip install {module}"
         raise ModuleNotFoundError(message, name=module) from error
