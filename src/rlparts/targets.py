@@ -92,7 +92,8 @@ def lambda_returns(
         rewards = np.where(mask, rewards, 0)
         discounts = np.where(mask, discounts, 0)
     require("rewards", rewards, np.isfinite(rewards), "finite numbers")
-    require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "from -1 to 1")
+    if not (discounts.min(initial=0) >= -1 and discounts.max(initial=0) <= 1):  # Builds no array.
+        require("discounts", discounts, (discounts >= -1) & (discounts <= 1), "from -1 to 1")
     if not np.isfinite(next_values).all():
         next_values = np.where(discounts == 0, 0, next_values)
         require("next_values", next_values, np.isfinite(next_values), "finite numbers")
