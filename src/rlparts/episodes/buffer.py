@@ -157,7 +157,7 @@ class EpisodeBuffer(ReplayBuffer[Any]):
         """
         steps = steps if type(steps) is Step else check_step("steps", steps)
         rows = count_rows("terminated", steps.terminated)
-        named = _one_each(rows) if streams is None else _check_streams(streams, rows)
+        named = _one_each(rows) if streams is None else check_streams(streams, rows)
         with self._lock_:
             contents = self._contents_
             if priorities is not None:
@@ -309,14 +309,15 @@ def _check_stream(stream: Any) -> int:
     return check_count("stream", stream, 0, MAX_STREAMS - 1)
 
 
-def _check_streams(streams: Any, rows: int) -> Array:
+def check_streams(streams: Any, rows: int, last: int = MAX_STREAMS - 1) -> Array:
+    """Accept one stream or `[rows]` of them, as `[rows]`."""
     array = as_array("streams", streams)
     if not array.ndim:
-        return np.full(rows, check_count("streams", streams, 0, MAX_STREAMS - 1), np.int32)
+        return np.full(rows, check_count("streams", streams, 0, last))
     array = check_shape("streams", as_integers("streams", array), (rows,))
     low, high = extremes(array) if rows else (0, 0)
-    if low < 0 or high >= MAX_STREAMS:
-        require("streams", array, (array >= 0) & (array < MAX_STREAMS), f"0 to {MAX_STREAMS - 1}")
+    if low < 0 or high > last:
+        require("streams", array, (array >= 0) & (array <= last), f"numbers from 0 to {last}")
     return array
 
 

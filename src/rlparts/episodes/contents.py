@@ -18,7 +18,7 @@ from rlparts.episodes.hindsight import Hindsight, Relabeler
 from rlparts.episodes.links import FIRST, NO_STEP, UNFLAGGED_RESET, GivenLinks, Links
 from rlparts.episodes.starts import StartCondition, Starts
 from rlparts.episodes.step import FLAGS, Step, StepLayout, in_observation
-from rlparts.episodes.views import NStep, View
+from rlparts.episodes.views import NStep, View, follows_links
 from rlparts.episodes.window import Window, window_slots
 from rlparts.nest import Node
 from rlparts.replay.contents import Ids, Transitions
@@ -211,8 +211,9 @@ class Steps(Transitions):
     def update_drawable(self, check_links: bool = False) -> Ids | None:
         """Also tell the priorities. With `check_links`, first run the audit, which may raise."""
         view = self.view or _PLAIN_VIEW
-        if check_links and self.ring.next_id >= self.audit.due:
-            self._check_links(view, self._hindsight)
+        is_due = check_links and self.ring.next_id >= self.audit.due
+        if is_due and follows_links(view, self._hindsight):
+            self.audit.check()
         if view.pad and view.stride == 1:
             self._starts = None
             if self.priorities:
@@ -246,8 +247,8 @@ class Steps(Transitions):
         if view is None and hindsight is None:
             return super().read(ids, rng)
         view, links, layout = view or _PLAIN_VIEW, self.links, self.storage.layout
-        if self.ring.next_id >= self.audit.due:
-            self._check_links(view, hindsight)
+        if self.ring.next_id >= self.audit.due and follows_links(view, hindsight):
+            self.audit.check()
         if view.across_episodes or view.before or hindsight:
             links.catch_up()
         slots = window_slots(links, ids, view.before, view.length, view.across_episodes)
@@ -266,11 +267,6 @@ class Steps(Transitions):
         if data is None:
             raise invalid("view.read", "a method that returns the batch", "one that gave None")
         return data, shown_ids
-
-    def _check_links(self, view: View, hindsight: Hindsight | None) -> None:
-        """Run the audit, if a read with these follows links."""
-        if view.length != 1 or view.before or hindsight:
-            self.audit.check()
 
     def _truncated_at_every_end(self, slots: Array, terminated: Array | None) -> Array:
         """Return the flags `truncated`, set also at unflagged ends, which only a flag can show."""

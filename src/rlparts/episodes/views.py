@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -11,6 +11,7 @@ import numpy as np
 from rlparts.episodes.step import Step
 from rlparts.episodes.window import Window
 from rlparts.nest import defaults_of, join
+from rlparts.saving.state import family_tree
 from rlparts.subclassing import settings_of
 from rlparts.validation import (
     Array,
@@ -110,6 +111,11 @@ def check_view(view: View) -> View:
     check_count("view.before", check_instance("view.before", view.before, int), 0, MAX_LENGTH)
     check_count("view.stride", check_instance("view.stride", view.stride, int))
     return view
+
+
+def follows_links(view: View | None, hindsight: object) -> bool:
+    """Whether a read with these looks beyond the drawn step."""
+    return hindsight is not None or (view is not None and (view.length != 1 or view.before > 0))
 
 
 @attrs.frozen
@@ -219,7 +225,7 @@ def restored_view(own: View | None, first: SavedView, last: SavedView) -> View |
     if last is None:
         return None
     try:
-        kind = [kind for kind in _subclasses(View) if kind.__name__ == last["class"]][-1]
+        kind = [kind for kind in family_tree(View) if kind.__name__ == last["class"]][-1]
         return kind(**last["settings"])
     except (LookupError, TypeError) as error:
         expected = f"{_as_call(last)}, which the saved buffer had last"
@@ -239,9 +245,3 @@ def _as_call(saved: SavedView) -> str:
     if saved is None:
         return "None"
     return f"{saved['class']}({', '.join(f'{k}={v!r}' for k, v in saved['settings'].items())})"
-
-
-def _subclasses(kind: type[View]) -> Iterator[type[View]]:
-    yield kind
-    for child in kind.__subclasses__():
-        yield from _subclasses(child)

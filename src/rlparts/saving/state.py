@@ -195,7 +195,7 @@ def _find_class(content: list[Any]) -> type:
         importlib.import_module("rlparts.episodes.views")
     found: list[type] = [
         kind
-        for kind in _family_tree(object)
+        for kind in family_tree(object)
         if kind.__name__ == name.rpartition(".")[2] and _holds(kind, fields)
     ]
     if not found:
@@ -217,11 +217,11 @@ def _holds(kind: type, fields: list[str]) -> bool:
     return all(name in fields or name in defaults_of(kind) for name in names)
 
 
-def _family_tree(kind: type[Any]) -> Iterator[type]:
+def family_tree(kind: type[Any]) -> Iterator[type]:
     """Yield `kind` and all that derive from it. Siblings come in the order of their definition."""
     yield kind
     for child in type.__subclasses__(kind):
-        yield from _family_tree(child)
+        yield from family_tree(child)
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {

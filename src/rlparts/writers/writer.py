@@ -16,9 +16,9 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.episodes.buffer import EpisodeBuffer
+from rlparts.episodes.buffer import EpisodeBuffer, check_streams
 from rlparts.episodes.step import Step, check_step
-from rlparts.episodes.views import NStep, View
+from rlparts.episodes.views import NStep, follows_links
 from rlparts.nest import Node, batch_kind, leaves
 from rlparts.replay.buffer import ReplayBuffer, check_many
 from rlparts.replay.priorities import check_errors
@@ -26,19 +26,17 @@ from rlparts.replay.samplers import Prioritized
 from rlparts.replay.storage import codegen
 from rlparts.replay.storage.fields import count_rows
 from rlparts.validation import (
+    MAX_COUNT,
     REAL_DTYPES,
     Array,
     ValidationError,
     as_array,
-    as_integers,
     check_count,
     check_flag,
     check_positive,
-    check_shape,
     checked,
     describe,
     invalid,
-    require,
 )
 from rlparts.writers.write import Form, Write, WritePickler, is_tensor
 
@@ -63,7 +61,9 @@ class BufferInfo:
 
     def __init__(self, buffer: ReplayBuffer[Any]) -> None:
         self.episodes = isinstance(buffer, EpisodeBuffer)
-        self.follows_links = isinstance(buffer, EpisodeBuffer) and _follows_links(buffer)
+        self.follows_links = isinstance(buffer, EpisodeBuffer) and follows_links(
+            buffer.view, buffer.hindsight
+        )
         self.object_spec = {
             path: object for path, pin in buffer.spec.items() if getattr(pin, "hasobject", False)
         }
@@ -76,11 +76,6 @@ class BufferInfo:
         own = buffer.sampler.prioritization
         # Not the sampler itself, which may be a user's that cannot be pickled.
         self.prioritization = own and Prioritized(alpha=own.alpha, epsilon=own.epsilon)
-
-
-def _follows_links(buffer: EpisodeBuffer) -> bool:
-    view = buffer.view or View()
-    return buffer.hindsight is not None or (view.before, view.length) != (0, 1)
 
 
 def _takes_priorities(method: Any) -> bool:
@@ -193,7 +188,7 @@ class Writer:
                 self._checker_.check_one_step_an_env(columns, rows)
                 streams = np.arange(rows)
             else:
-                streams = _check_streams(streams, rows)
+                streams = check_streams(streams, rows, MAX_COUNT)
         else:
             rows = self._checker_.count_rows(columns)
         self._send_(Write("append_batch", columns, rows, streams, priorities))
@@ -282,14 +277,6 @@ class Writer:
             if sender is None:
                 sender = self._sender_ = self._transport_(self._address_, self.timeout)
             sender.send(write, is_new, form, fields, self.timeout)
-
-
-def _check_streams(streams: Any, rows: int) -> Array:
-    if np.ndim(streams) == 0:
-        return np.full(rows, check_count("streams", streams, 0))
-    array = check_shape("streams", as_integers("streams", streams), (rows,))
-    require("streams", array, array >= 0, "numbers from 0 up")
-    return array
 
 
 @attrs.define
