@@ -36,7 +36,6 @@ ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "ti
 def test_the_arrays_are_the_stock_ones(name, n_envs, lazy, monkeypatch):
     if lazy:
         monkeypatch.setattr(sb3.arrays, "_MAX_EAGER_BYTES", 0)
-        monkeypatch.setattr(sb3.arrays, "_CHUNK_BYTES", 100)
     calls, _ = rollout(*SPACES[name], n_envs)
     kind = buffers.DictReplayBuffer if name == "dict" else buffers.ReplayBuffer
     ours = SB3ReplayBuffer(30 * n_envs, *SPACES[name], "cpu", n_envs, **THREE_STEPS)

@@ -67,6 +67,7 @@ def test_keep_float64_keeps_it_without_a_copy():
     array = np.array([0.1, 1e300])
     assert np.shares_memory(to_torch(array, keep_float64=True).numpy(), array)
     assert to_torch(torch.from_numpy(array), keep_float64=True).dtype is torch.float64
+    assert to_torch(array.astype(np.longdouble), keep_float64=True).tolist() == array.tolist()
     with pytest.raises(ValidationError, match="keep_float64"):
         to_torch(array, keep_float64="no")
 

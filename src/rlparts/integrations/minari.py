@@ -73,11 +73,14 @@ def load(
     with _progress_bar(f"Loading {dataset.id}", total, progress) as bar:
         for episode in dataset.iterate_episodes():
             found = dict(episode.infos or {})
-            note = found.pop(_UNFLAGGED, old_notes.get(episode.id))
-            extras = found or None
-            if not infos:
-                extras = None if note is None else found.get("extras")
-            _append(buffer, episode, _from_infos(extras, len(episode)), bool(np.any(note)))
+            # None unless `export` wrote this episode.
+            unflagged = found.pop(_UNFLAGGED, old_notes.get(episode.id))
+            extras = None
+            if infos:
+                extras = found or None
+            elif unflagged is not None:
+                extras = found.get("extras")
+            _append(buffer, episode, _from_infos(extras, len(episode)), bool(np.any(unflagged)))
             bar.update(len(episode))
     return total
 
@@ -159,9 +162,6 @@ def export(
         raise invalid(
             "dataset_id", "an id such as 'cartpole/expert-v0'", describe(dataset_id)
         ) from None
-    folder = minari.storage.get_dataset_path(dataset_id)
-    if folder.exists():
-        raise invalid("dataset_id", "a new one", f"that of {folder}", "Raise its version.")
     options = _about(env) | metadata
     options.setdefault("jpeg_encoding", False)  # It would change the pixels.
     data_format = check_choice("data_format", options.get("data_format") or "hdf5", _FORMATS)
@@ -178,6 +178,10 @@ def export(
             yield _to_minari(episode.data, *spaces, data_format)
             bar.update(len(episode.ids))
 
+    # Checked last, since after an error the folder is removed.
+    folder = minari.storage.get_dataset_path(dataset_id)
+    if folder.exists():
+        raise invalid("dataset_id", "a new one", f"that of {folder}", "Raise its version.")
     try:
         bar = _progress_bar(f"Exporting {dataset_id}", len(buffer), progress)
         with bar, warnings.catch_warnings():
@@ -191,13 +195,19 @@ def export(
 def _about(env: Any) -> dict[str, Any]:
     """Return Minari's keywords for an env and its spaces."""
     if isinstance(env, gym.vector.VectorEnv):
-        spaces, env = (env.single_observation_space, env.single_action_space), None
-    elif isinstance(env, str | gym.envs.registration.EnvSpec):
-        with gym.make(env) as env:
-            spaces = env.observation_space, env.action_space
-    else:
-        spaces = check_instance("env", env, gym.Env).observation_space, env.action_space
-    return {"env": env, "observation_space": spaces[0], "action_space": spaces[1]}
+        return {
+            "observation_space": env.single_observation_space,
+            "action_space": env.single_action_space,
+        }
+    if isinstance(env, str | gym.envs.registration.EnvSpec):
+        env = gym.make(env)
+        env.close()  # Only its spec and its spaces are used.
+    check_instance("env", env, gym.Env)
+    return {
+        "env": env,
+        "observation_space": env.observation_space,
+        "action_space": env.action_space,
+    }
 
 
 def _to_minari(steps: Step, obs_space: Space, action_space: Space, data_format: str) -> Any:

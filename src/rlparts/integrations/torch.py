@@ -39,7 +39,7 @@ def _convert(path: str, value: Any, device: Any, narrow: bool) -> Any:
         tensor = _from_array(path, value, narrow)
     else:
         kind = container_kind(value)
-        if kind and not (value and list_shape(path, value)):
+        if kind and not (value and list_shape(path, value)):  # A list of numbers is one field.
             keys = keys_of(value)
             parts = zip(keys, values_of(value, keys), strict=True)
             return pack(kind, keys, [_convert(f"{path}.{k}", v, device, narrow) for k, v in parts])
@@ -65,3 +65,5 @@ def _from_array(path: str, value: Any, narrow: bool) -> torch.Tensor:
         return torch.from_numpy(array if array.flags.behaved else array.copy())
     except ValueError:  # Just as a tensor cannot be read-only, it cannot run backwards.
         return torch.from_numpy(array.copy())
+    except TypeError:  # torch has no longdouble.
+        return torch.from_numpy(array.astype(np.float64))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import attrs
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -159,12 +160,12 @@ class VectorRecorder(BatchRecorder):
             result = self.env.step(actions)
         obs, reward, terminated, truncated, info = result
         next_obs = obs = _copy_batch("obs", self._one_obs, obs)
-        if not (type(reward) is type(terminated) is type(truncated) is np.ndarray):
-            reward = as_array("reward", reward)
-            terminated = as_mask("terminated", terminated)
-            truncated = as_mask("truncated", truncated)
+        reward = as_array("reward", reward)
+        terminated = as_mask("terminated", terminated)
+        truncated = as_mask("truncated", truncated)
 
-        ended, waiting = np.logical_or(terminated, truncated), None
+        ended = terminated | truncated
+        waiting = None
         (ended_ids,) = ended.nonzero()
         if len(ended_ids):
             if self._has_final_obs(info):
@@ -252,7 +253,6 @@ class PoolRecorder(BatchRecorder):
     """
 
     env: Any
-    _min_busy: int
 
     def _set_up(self, env: Any) -> None:
         super()._set_up(env)
@@ -260,6 +260,7 @@ class PoolRecorder(BatchRecorder):
         self._obs = _RowsByEnv("obs", count)
         self._actions = _RowsByEnv("actions", count)
         self._extras = _RowsByEnv("extras", count)
+        self._min_busy = count
         self._clocks = np.zeros(count, np.int64)
         self._busy, self._acted = np.zeros((2, count), bool)
         self._answered: Array = np.arange(0)  # The envs of the last answer.
@@ -347,10 +348,6 @@ class AtariRecorder(PoolRecorder):
 
     Actions go to the envs of the last answer.
     """
-
-    def _set_up(self, env: Any) -> None:
-        super()._set_up(env)
-        self._min_busy = env.num_envs
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> Start:
         """Reset all envs, or those of `options["reset_mask"]`, and end their open episodes."""
@@ -451,13 +448,14 @@ class EnvpoolRecorder(PoolRecorder):
         return now > before, obs
 
 
+@attrs.define
 class _RowsByEnv:
-    """Keeps a copy of the latest row of a nested batch for each env."""
+    """Keeps a copy of the latest row of a nested batch for each of `count` envs."""
 
-    def __init__(self, name: str, count: int) -> None:
-        self._name, self._count = name, count
-        self._root: Any = None
-        self._fields: dict[str, Array] = {}
+    _name: str
+    _count: int
+    _root: Any = None
+    _fields: dict[str, Array] = attrs.Factory(dict)
 
     def put(self, env_ids: Array, batch: Any) -> None:
         root = self._root or Node.of(batch, batch_kind, self._name)
@@ -502,7 +500,9 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
     mode = getattr(env.unwrapped, "autoreset_mode", metadata.get("autoreset_mode"))
     names = [known.value for known in AutoresetMode]
     mode = AutoresetMode(check_choice("env.autoreset_mode", getattr(mode, "value", mode), names))
-    for wrapper in wrappers_of(env) if mode is AutoresetMode.SAME_STEP else ():
+    if mode is not AutoresetMode.SAME_STEP:
+        return mode
+    for wrapper in wrappers_of(env):
         if _has_own_step(wrapper) or isinstance(wrapper, gym.vector.VectorObservationWrapper):
             got = f"{type(wrapper).__name__}, which may change observations but not `final_obs`"
             remedy = "Put it outside `record`, wrap each env instead, or use NEXT_STEP."
@@ -538,10 +538,11 @@ def _copy_final_obs_in_workers(envs: gym.vector.AsyncVectorEnv) -> None:
 
 def _copy_final_obs_in_this_worker() -> bool:
     # A worker calls an attribute of its env, but has no command that passes it the env itself.
-    env: Any = sys._getframe(1).f_locals.get("env")
-    if env is not None:
-        env.step = partial(_step_and_copy, env.step)
-    return env is not None
+    env = sys._getframe(1).f_locals.get("env")
+    if env is None:
+        return False
+    env.step = partial(_step_and_copy, env.step)
+    return True
 
 
 # Batches

@@ -1,7 +1,6 @@
 """The stock buffer's `[buffer_size, n_envs, ...]` arrays, read from an `EpisodeBuffer`."""
 
 import functools
-import math
 from typing import Any
 
 import attrs
@@ -14,7 +13,6 @@ from rlparts.nest import join
 from rlparts.validation import Array, Shape, invalid
 
 _MAX_EAGER_BYTES = 2**20  # Up to this size, a whole array is made in about a millisecond.
-_CHUNK_BYTES = 2**24
 _positions = functools.lru_cache(1)(np.arange)  # A million take a millisecond to make.
 
 
@@ -69,9 +67,9 @@ class StockArrays(ReplayBuffer):
 
     def _ids_at_(self, positions: Array, envs: Array) -> Array:
         """Return the id of each env's step at each position. An empty one's is below all ids."""
-        newer = (self.pos - positions) * self.n_envs - envs - 1
-        ids: Array = self.buffer.stored_ids().stop - 1 - newer % (self.buffer_size * self.n_envs)
-        return ids
+        later_steps: Array = (self.pos - positions) * self.n_envs - envs - 1
+        later_steps %= self.buffer_size * self.n_envs
+        return self.buffer.stored_ids().stop - 1 - later_steps
 
     def _positions_of_(self, ids: Array) -> Array:
         offsets = (ids - self.buffer.stored_ids().stop) // self.n_envs
@@ -101,30 +99,18 @@ class LazyArray(NDArrayOperatorsMixin):
     shape: Shape
     dtype: np.dtype[Any]
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
     def _read(self, positions: Array) -> Array:
-        """Return `[len(positions), n_envs, ...]` values, which are read in chunks."""
-        buffer, (_, n_envs, *row) = self._replay.buffer, self.shape
-        ids = self._replay._ids_at_(positions[:, None], np.arange(n_envs)).ravel()
-        values = np.zeros((len(ids), *row), self.dtype)
-        stored = np.flatnonzero(ids >= buffer.stored_ids().start)
-        for chunk in filter(len, np.array_split(stored, 1 + values.nbytes // _CHUNK_BYTES)):
-            values[chunk] = EpisodeBuffer.get(buffer, ids[chunk], view=self._field).reshape(
-                -1, *row
-            )
+        """Return `[len(positions), n_envs, ...]` values."""
+        buffer = self._replay.buffer
+        _, n_envs, *row = self.shape
+        ids = self._replay._ids_at_(positions[:, None], np.arange(n_envs))
+        values = np.zeros((*ids.shape, *row), self.dtype)
+        stored = ids >= buffer.stored_ids().start
+        if stored.any():
+            found = EpisodeBuffer.get(buffer, ids[stored], view=self._field)
+            values[stored] = found.reshape(-1, *row)
         values.flags.writeable = False  # A write into a slice would be lost without a word.
-        return values.reshape(-1, n_envs, *row)
+        return values
 
     def __getitem__(self, index: Any) -> Any:
         first, *rest = np.index_exp[index] or (...,)
@@ -149,6 +135,8 @@ class LazyArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
+        if name in ("ndim", "size", "nbytes"):  # These need no values.
+            return getattr(np.broadcast_to(self.dtype.type(), self.shape), name)
         return getattr(np.asarray(self), name)
 
     def __len__(self) -> int:

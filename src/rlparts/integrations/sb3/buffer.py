@@ -168,8 +168,9 @@ class SB3ReplayBuffer(StockArrays):
         Raises:
             ValidationError: A value does not fit its space, or a row is an automatic reset.
         """
-        limits = self.handle_timeout_termination
-        step = self._reader_.read(obs, next_obs, action, reward, done, infos, limits)
+        step = self._reader_.read(
+            obs, next_obs, action, reward, done, infos, self.handle_timeout_termination
+        )
         model = inputs.model_that_adds(sys._getframe(1))
         if model and model._last_episode_starts is not self._episode_starts_:
             _check_agreement(model, self._view_())
@@ -289,7 +290,10 @@ class SB3ReplayBuffer(StockArrays):
         )
 
     def _tensors_(self, value: Any) -> Any:
-        """Return a tensor, or a dict of them. One number a row becomes a column."""
+        """Return a tensor, or a dict of them. One number a row becomes a column.
+
+        Unlike rlparts's `to_torch` it keeps float64, as the stock buffer does.
+        """
         if isinstance(value, dict):
             return {key: self._tensors_(part) for key, part in value.items()}
         array = value if value.ndim > 1 else value[:, None]

@@ -58,7 +58,8 @@ class PrioritizedDQN(DQN):
         """Turn the buffer settings of a stock DQN's file into those of an `SB3ReplayBuffer`."""
         options = dict(self.replay_buffer_kwargs)
         if self.n_steps > 1:  # The stock model copied these two from its own settings.
-            options = {k: v for k, v in options.items() if k not in ("n_steps", "gamma")}
+            options.pop("n_steps", None)
+            options.pop("gamma", None)
         if self.optimize_memory_usage:
             options.setdefault("frames", Frames(1))
         self.replay_buffer_class, self.replay_buffer_kwargs = None, options
@@ -87,10 +88,10 @@ class PrioritizedDQN(DQN):
             bootstrap = self.q_net_target(rows.next_observations).amax(1, keepdim=True)
             bootstrap *= (1 - rows.dones) * discounts
         taken = self.q_net(rows.observations).gather(1, rows.actions.long())
-        errors = taken - (rows.rewards + bootstrap)
-        replay.buffer.update_priorities(ids, errors)
+        targets = rows.rewards + bootstrap
+        replay.buffer.update_priorities(ids, taken - targets)
 
-        huber = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), reduction="none")
+        huber = torch.nn.functional.huber_loss(taken, targets, reduction="none")
         loss: Any = (huber * weights).mean()
         self.policy.optimizer.zero_grad()
         loss.backward()

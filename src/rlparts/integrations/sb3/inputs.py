@@ -96,8 +96,8 @@ def complete_options(
         _check_frames(frames, parts)
     # A saved model's directory may have been another machine's, or another job's.
     folder = options.get("scratch_dir")
-    saved = folder and model and comes_from_a_file(model, "replay_buffer_kwargs")
-    if saved and not os.path.isdir(os.path.expanduser(options["scratch_dir"])):
+    saved = model and comes_from_a_file(model, "replay_buffer_kwargs")
+    if saved and folder and not os.path.isdir(os.path.expanduser(folder)):
         del options["scratch_dir"]
     if options.get("seed") is None:
         options["seed"] = global_seed()
@@ -151,11 +151,19 @@ class StepReader:
         return (self._n_envs, *space.shape)
 
     def read(
-        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any, limits: bool
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Any,
+        reward: Any,
+        done: Any,
+        infos: Any,
+        handle_timeouts: bool,
     ) -> Step:
         """Return a `Step` of `[n_envs, ...]` fields, or for one env the step itself.
 
-        With `limits`, an end at a time limit is `truncated`. All other ends are `terminated`.
+        With `handle_timeouts`, an end at a time limit is `truncated`. All others are `terminated`.
+        It refuses a row that is an automatic reset, and keeps `final_obs` to tell the next one.
         """
         try:  # A model's arrays need no reshaping, and one comparison shows that.
             if isinstance(obs, dict):
@@ -170,7 +178,7 @@ class StepReader:
             given = obs, next_obs, action, reward, done
             obs, next_obs, action, reward, done = map(_in_shape, _ARGUMENTS, given, self._shapes)
             done = as_mask("done", done)
-        timeouts: Any = self._timeouts(infos) if limits else False
+        timeouts: Any = self._timeouts(infos) if handle_timeouts else False
         if type(infos) is dict:
             self._refuse_reset_rows(obs, next_obs, reward, done, infos)
         if self._n_envs > 1:
@@ -188,9 +196,9 @@ class StepReader:
         """Return a mask of the envs that reached their time limit, or False if none did."""
         if type(infos) is not list and isinstance(infos, Mapping):
             flags = infos.get(_TIME_LIMIT)
-            return flags is not None and as_mask(
-                "infos", _in_shape("infos", flags, (self._n_envs,))
-            )
+            if flags is None:
+                return False
+            return as_mask("infos", _in_shape("infos", flags, (self._n_envs,)))
         try:
             if len(infos) == self._n_envs:
                 for info in infos:
@@ -212,7 +220,7 @@ class StepReader:
         if self.final_obs:
             for env, final in self.final_obs.items():
                 is_blank = reward[env] == 0 and not done[env]
-                if is_blank and _values(obs, env) == final != _values(next_obs, env):
+                if is_blank and _values(obs, env) == final and _values(next_obs, env) != final:
                     got = f"the reset of env {env}, which Gymnasium gives as a row after an end"
                     remedy = 'Make the envs with autoreset_mode="SameStep", or use `record`.'
                     raise invalid("add", "a transition", got, remedy)
@@ -229,7 +237,7 @@ class StepReader:
         ends: Any = infos.get("_final_info", infos.get("_episode"))
         if getattr(ends, "shape", None) != (self._n_envs,):
             return []
-        return np.greater(ends, terminated).nonzero()[0].tolist()
+        return np.logical_and(ends, np.logical_not(terminated)).nonzero()[0].tolist()
 
 
 def _in_shape(name: str, value: Any, shape: Any) -> Any:
