@@ -6,7 +6,8 @@ import time
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,44 +94,34 @@ class Cluster(NamedTuple):
         needed: int = 0,
     ) -> list[Status]:
         """Ask every shard how it stands. `updates` of priorities go along, and are emptied."""
-        by_shard: list[Any] = [None] * len(self.actors)
+        by_shard = {}
         if updates:
             ids, errors = map(np.concatenate, zip(*updates, strict=True))
             updates.clear()
             for shard, rows, serials in route(ids, len(self.actors)):
                 by_shard[shard] = serials, errors[rows]
         replies = [
-            self.call(shard, "status", own, 0, sampler_state, needed)
-            for shard, own in enumerate(by_shard)
+            self.call(shard, "sync", sampler_state, needed, by_shard.get(shard))
+            for shard in range(len(self.actors))
         ]
         return list(fetch(replies, timeout))
 
-    def counts(self, statuses: list[Status]) -> Counts:
-        """Sum up how the shards stand."""
-        drawable = (sum if self.in_parts else max)(status.drawable for status in statuses)
-        return Counts(
-            sum(status.rows for status in statuses),
-            sum(status.inserted for status in statuses),
-            sum(status.sampled for status in statuses),
-            drawable < max(status.needed for status in statuses),
-            sum(status.writers for status in statuses),
-        )
-
-    def wait(
-        self,
-        survey: Callable[[], list[Status]],
-        allowed: Callable[[Counts], float],
-        wanted: str,
-        timeout: float,
-    ) -> list[Status]:
-        """Repeat `survey` until what is `allowed` is above 0. Return the last one."""
-        deadline = Deadline(timeout, wanted)
+    def watch(
+        self, survey: Callable[[], list[Status]], deadline: Deadline
+    ) -> Iterator[tuple[list[Status], Counts]]:
+        """Yield one `survey` after another, with its sums. The pauses between them grow."""
         pause = 0.001
         while True:
             statuses = survey()
-            counts = self.counts(statuses)
-            if allowed(counts) > 0:
-                return statuses
+            drawable = (sum if self.in_parts else max)(status.drawable for status in statuses)
+            counts = Counts(
+                stored=sum(status.rows for status in statuses),
+                inserted=sum(status.inserted for status in statuses),
+                sampled=sum(status.sampled for status in statuses),
+                starved=drawable < max(status.needed for status in statuses),
+                writers=sum(status.writers for status in statuses),
+            )
+            yield statuses, counts
             self.ratio.check_progress(deadline, counts)
             pause = min(2 * pause, POLL_SECONDS)
             time.sleep(pause)
@@ -177,10 +168,11 @@ class ShardSender(Sender):
         head = self.pickler.dumps(write, memory.append)
         self._settle(self._max_pending - 1, timeout)
         if cluster.ratio.samples_per_insert and write.rows and self._rows_allowed <= 0:
-            allowed = cluster.ratio.rows_allowed
-            wanted = "the learner to catch up"
-            statuses = cluster.wait(lambda: cluster.survey(timeout), allowed, wanted, timeout)
-            self._rows_allowed = allowed(cluster.counts(statuses))
+            deadline = Deadline(timeout, "the learner to catch up")
+            for _, counts in cluster.watch(partial(cluster.survey, timeout), deadline):
+                self._rows_allowed = cluster.ratio.rows_allowed(counts)
+                if self._rows_allowed > 0:
+                    break
         arrays = [np.frombuffer(part.raw(), np.uint8) for part in memory]
         if len(head) + sum(map(len, arrays)) < _INLINE_BYTES:
             payload = head, [array.tobytes() for array in arrays]
@@ -197,8 +189,9 @@ class ShardSender(Sender):
 
     def _post(self, number: int, payload: Any) -> _Pending:
         oldest = self._pending[0].number if self._pending else number
-        arguments = self._name, number, oldest, payload
-        reply = self._cluster.call(self._shard, "write", *arguments, token=self._token + number)
+        reply = self._cluster.call(
+            self._shard, "write", self._name, number, oldest, payload, token=self._token + number
+        )
         return _Pending(number, payload, reply)
 
     def _settle(self, keep: int, timeout: float) -> None:
@@ -217,8 +210,7 @@ class ShardSender(Sender):
                 place = f"(In the write {len(self._pending)} before this call.)"
                 self._pending.popleft()
                 if isinstance(error.__cause__, ray.exceptions.RayTaskError):
-                    told = self._cluster.call(self._shard, "forget_refusals", self._name)
-                    fetch(told, timeout)
+                    fetch(self._cluster.call(self._shard, "forget_refusals", self._name), timeout)
                 if type(error) in (ValidationError, RuntimeError):
                     raise type(error)(f"{error} {place}") from error
                 raise

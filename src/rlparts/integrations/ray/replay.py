@@ -7,6 +7,7 @@ import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ from rlparts.validation import (
     invalid,
 )
 from rlparts.writers import Writer
-from rlparts.writers.pacing import Counts, Paced
+from rlparts.writers.pacing import Deadline, Paced
 
 
 class RowsLostWarning(RuntimeWarning):
@@ -70,7 +71,7 @@ class _CopyState:
         self.issued: list[int] = []  # Each shard's next serial, at the last survey.
         self.updates: list[tuple[Array, Array]] = []  # The ids and errors that are yet to be sent.
         self.wanted: tuple[int, int | None] | None = None  # The batch size and window of these:
-        self.requested: list[list[Any]] = []  # For each batch, the replies with its parts.
+        self.requested: list[list[Any]] = []  # For each shard, its replies to a `draw`.
         self.ready: deque[list[Batch[Any]]] = deque()
 
 
@@ -134,14 +135,20 @@ class ShardedReplay(Paced):
         self._local_ = _CopyState()
         self._lost_ = 0  # The lost rows that have been warned of.
         self._writers_ = 0
-        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(self.actor_options or {})}
-        options |= {"max_task_retries": -1, "max_concurrency": 1}
-        options["max_restarts"] = -1 if self.checkpoint_dir else 0  # No journal: ids would repeat.
+        options = {
+            "num_cpus": 0,
+            "scheduling_strategy": "SPREAD",
+            **(self.actor_options or {}),
+            "max_task_retries": -1,
+            "max_concurrency": 1,
+            "max_restarts": -1 if self.checkpoint_dir else 0,  # With no journal, ids would repeat.
+        }
         host = connected().remote(Host).options(**options)
         classes = tuple(check_instance("classes", kind, type) for kind in self.classes)
-        files = self.checkpoint_dir, self.allow_pickle, classes
-        plan = Plan(self.make_buffer, self.shards, *files, run=uuid.uuid4().hex)
-        self._cluster_ = Cluster(tuple(host.remote(plan, index) for index in range(self.shards)))
+        run = uuid.uuid4().hex
+        shared = self.make_buffer, self.shards, self.checkpoint_dir, self.allow_pickle, classes, run
+        actors = tuple(host.remote(Plan(*shared, shard)) for shard in range(self.shards))
+        self._cluster_ = Cluster(actors)
         try:
             infos: list[ShardInfo] = self._ask_each_("describe")
             sampler, self._buffer_info_, _, in_parts = infos[0]
@@ -149,7 +156,7 @@ class ShardedReplay(Paced):
             object.__setattr__(self, "sampler", sampler)
             self._first_sampler_state_ = pickle.dumps(sampler.checkpoint_state())
             ratio = self._new_ratio_(len(self), sum(self._capacities_))
-            self._cluster_ = Cluster(self._cluster_.actors, in_parts, ratio)
+            self._cluster_ = Cluster(actors, in_parts, ratio)
             self._send_updates_when_collected_()
         except BaseException:
             self.close()
@@ -166,8 +173,9 @@ class ShardedReplay(Paced):
     def writer(self, number: int | None = None) -> Writer:
         """Return a new writer to shard `number % shards`, or by default to each shard in turn."""
         if number is None:
-            number = self._writers_
-            self._writers_ += 1
+            with self._local_.lock:
+                number = self._writers_
+                self._writers_ += 1
         shard = check_count("number", number, 0) % self.shards
         address = self._cluster_, shard, self.max_pending
         return Writer(self._buffer_info_, ShardSender, address, self.timeout)
@@ -197,6 +205,7 @@ class ShardedReplay(Paced):
                     local.requested = self._request_(batch_size, wait=False)
             batch = local.joiner.join(local.ready.popleft(), self.rng)
         if self._cluster_.in_parts and isinstance(self.sampler, Prioritized):
+            # In place of weights, the shards have sent each row's mass.
             return batch._replace(weights=importance_weights(batch.weights, self.sampler.beta))
         return batch
 
@@ -229,7 +238,7 @@ class ShardedReplay(Paced):
         """
         routes = route(self._check_ids_(ids), self.shards)
         updates = [(shard, "update", own, pick_rows(values, rows)) for shard, rows, own in routes]
-        if len(updates) > 1:  # No shard may take values that another refuses.
+        if len(updates) > 1:  # Rehearse first: no shard may take values that another refuses.
             fetch([self._cluster_.call(*update, True) for update in updates], self.timeout)
         return sum(fetch([self._cluster_.call(*update, False) for update in updates], self.timeout))
 
@@ -248,7 +257,7 @@ class ShardedReplay(Paced):
     def close(self) -> None:
         """Stop the shards, for every copy and writer. Nothing is saved."""
         if ray.is_initialized() and not self._cluster_.closed:
-            replies = [reply for batch in self._local_.requested for reply in batch]
+            replies = [reply for shard in self._local_.requested for reply in shard]
             if replies:
                 ray.wait(replies, num_returns=len(replies), timeout=1)  # Else Ray logs a failure.
             for actor in self._cluster_.actors:
@@ -279,28 +288,23 @@ class ShardedReplay(Paced):
         sources = self.shards if cluster.in_parts else 1
         needed = rows_needed(self.sampler, batch_size, max(self._capacities_), sources)
         state = self._sampler_state_(always=cluster.in_parts)  # The shares rest on this `window`.
-
-        def survey() -> list[Status]:
-            return self._survey_(state, needed)
-
-        def allowed(counts: Counts) -> float:
-            return min(cluster.ratio.batches_allowed(counts, batch_size), max(1, self.prefetch))
-
-        wanted = f"rows for a batch of {batch_size}"
-        statuses = cluster.wait(survey, allowed, wanted, self.timeout) if wait else survey()
-        batches = int(allowed(cluster.counts(statuses)))
-        if batches < 1:
-            return []
+        survey = partial(self._survey_, state, needed)
+        deadline = Deadline(self.timeout, f"rows for a batch of {batch_size}")
+        for statuses, counts in cluster.watch(survey, deadline):  # noqa: B007
+            allowed = cluster.ratio.batches_allowed(counts, batch_size)
+            if allowed > 0:
+                break
+            if not wait:
+                return []
+        batches = int(min(allowed, self.prefetch or 1))
         sizes = self._share_out_(statuses, batches, batch_size, needed)
-        requested: list[list[Any]] = [[] for _ in sizes]
-        for shard in np.flatnonzero(sizes.any(0)).tolist():
-            served = np.flatnonzero(sizes[:, shard])  # The batches that have a part from it.
-            seed = int(self.rng.integers(2**63))
-            # One result a batch: Ray sends small ones inline, which is far cheaper than its store.
-            arguments = sizes[served, shard].tolist(), seed, statuses[shard], state
-            replies = cluster.call(shard, "draw", *arguments, results=len(served))
-            for batch, reply in zip(served, replies if len(served) > 1 else [replies], strict=True):
-                requested[batch].append(reply)
+        requested = []
+        for shard, own in enumerate(sizes.T.tolist()):
+            if any(own):
+                seed = int(self.rng.integers(2**63))
+                arguments = own, seed, statuses[shard], state
+                # One result a batch: Ray sends small ones inline, far cheaper than by its store.
+                requested.append(cluster.call(shard, "draw", *arguments, results=1 + batches))
         return requested
 
     def _share_out_(self, statuses: list[Status], batches: int, size: int, needed: int) -> Array:
@@ -316,29 +320,33 @@ class ShardedReplay(Paced):
             cuts: Array = ends / ends[-1] * size + self.rng.random((batches, 1))
             return np.diff(cuts.astype(int).clip(max=size), prepend=0)
         ends = rows.cumsum()
-        draw = Uniform(self.sampler.replace).draw
+        draw = Uniform(self.sampler.replace).draw  # With no window, which `rows` allows for.
         drawn = [draw(int(ends[-1]), size, self.rng, None)[0] for _ in range(batches)]
         owners = ends.searchsorted(drawn, "right")
         return np.array([np.bincount(batch, minlength=self.shards) for batch in owners])
 
     def _collect_(self, requested: list[list[Any]]) -> None:
+        """Wait for the shards' draws, and add the parts of each batch to `ready`."""
         local = self._local_
         local.requested = []
         try:
-            parts = fetch([reply for batch in requested for reply in batch], self.timeout)
+            answers = [fetch(replies, self.timeout) for replies in requested]
         except Unanswered:
             local.requested = requested
             raise
-        if None not in parts:  # Else a shard has lost rows, and the shares no longer hold.
-            rest = iter(parts)
-            local.ready.extend([next(rest) for _ in batch] for batch in requested)
+        drawn, *batches = zip(*answers, strict=True)
+        if all(drawn):  # Else a shard has lost rows, and the shares no longer hold.
+            local.ready.extend(list(filter(None, parts)) for parts in batches)
 
     def _sampler_state_(self, always: bool = False) -> bytes:
-        """Empty until an assignment, since a user's sampler may keep state in each shard."""
+        """Return the sampler's pickled state, or no bytes if the shards should keep their own.
+
+        They should until the first assignment, since a user's sampler may keep state in each shard.
+        """
         state = pickle.dumps(self.sampler.checkpoint_state())
         if state == self._first_sampler_state_:
             return state if always else b""
-        self._first_sampler_state_ = b""
+        self._first_sampler_state_ = b""  # A return to the first state must be sent too.
         return state
 
     def _check_ids_(self, ids: Any) -> Array:
@@ -353,14 +361,12 @@ class ShardedReplay(Paced):
 
     def _survey_(self, sampler_state: bytes = b"", needed: int = 0) -> list[Status]:
         """Send the priorities that are waiting, and ask every shard how it stands."""
-        local, cluster = self._local_, self._cluster_
+        local = self._local_
         with local.lock:
-            statuses = cluster.survey(self.timeout, local.updates, sampler_state, needed)
-            highest = max(status.highest for status in statuses)
-            behind = [shard for shard, status in enumerate(statuses) if status.highest < highest]
-            if behind:
-                replies = [cluster.call(shard, "status", None, highest) for shard in behind]
-                fetch(replies, self.timeout)
+            statuses = self._cluster_.survey(self.timeout, local.updates, sampler_state, needed)
+            highest = {status.highest for status in statuses}
+            if len(highest) > 1:
+                self._ask_each_("raise_highest", max(highest))
             local.issued = [status.issued for status in statuses]
             lost = sum(status.lost for status in statuses)
             if lost > self._lost_:

@@ -19,7 +19,7 @@ from rlparts.replay.joining import draws_in_parts, joint_ids, pick_rows, rehears
 from rlparts.replay.samplers import Sampler
 from rlparts.replay.storage.ring import PADDING
 from rlparts.saving.atomic_file import replacing
-from rlparts.validation import Array, check_instance, import_extra, invalid
+from rlparts.validation import MAX_COUNT, Array, check_instance, import_extra, invalid
 from rlparts.writers.write import WriteReceiver
 from rlparts.writers.writer import BufferInfo
 
@@ -30,14 +30,15 @@ _RESERVE = 2**16  # Serials set aside on disk at a time, so that few writes wait
 
 
 class Plan(NamedTuple):
-    """What all the shards of one run are built from. The names are those of `ShardedReplay`."""
+    """What one shard is built from. The first five are the options of `ShardedReplay`."""
 
     make_buffer: Callable[[], ReplayBuffer[Any]]
     shards: int
     checkpoint_dir: Path | None
     allow_pickle: bool
     classes: tuple[type, ...]
-    run: str
+    run: str  # The same for all shards of one `ShardedReplay`.
+    shard: int
 
 
 class ShardInfo(NamedTuple):
@@ -57,7 +58,7 @@ class Status(NamedTuple):
     needed: int  # The drawable rows that a learner last needed, of all shards.
     mass: float  # The sum of `priority ** alpha` over the drawable rows.
     highest: float  # The priority of a new row.
-    starts: int
+    starts: int  # How often it has started, in all runs on its directory.
     issued: int
     inserted: int
     sampled: int
@@ -91,7 +92,7 @@ class Journal:
         self.inserted = self.sampled = self.lost = 0
         self.writes: dict[str, list[Receipt]] = {}
         self.kills: Counter[str] = Counter()
-        self.starts = np.zeros((1, 2), np.int64)  # `[first serial, first id]` of each range.
+        self.ranges = np.zeros((1, 2), np.int64)  # `[first serial, first id]` of each range.
         self._call = 0  # The token of the call that is under way.
         self._file: IO[bytes] | None = None
         saved_run = self._read(path) if path and path.exists() else None
@@ -106,10 +107,8 @@ class Journal:
         """Take up the file's serials and, within one run, its counts. Return the file's run."""
         counters, state = map(json.loads, path.read_text().splitlines())
         self.lost = max(0, counters[0] - self.next_id)
-        self.starts = np.array(
-            [[serial, min(id_, self.next_id)] for serial, id_ in state["starts"]]
-        )
-        self.starts = np.vstack([self.starts, [max(state["reserved"], self.issued), self.next_id]])
+        self.ranges = np.array(state["starts"]).clip(max=[MAX_COUNT, self.next_id])
+        self.ranges = np.vstack([self.ranges, [max(state["reserved"], self.issued), self.next_id]])
         if state["run"] == self.run:
             self.lost += state["lost"]
             self.inserted, self.sampled, last_call = counters[1:]
@@ -124,20 +123,20 @@ class Journal:
     @property
     def issued(self) -> int:
         """The next serial."""
-        return int(self.starts.item(-1, 0) + self.next_id - self.starts.item(-1, 1))
+        return int(self.ranges.item(-1, 0) + self.next_id - self.ranges.item(-1, 1))
 
     def serials(self, ids: Array) -> Array:
         """Return the serials of these ids of the buffer."""
-        first_serials, first_ids = self.starts.T
-        ranges = first_ids[1:].searchsorted(ids, "right")
-        return np.asarray(ids + (first_serials - first_ids)[ranges])
+        first_serials, first_ids = self.ranges.T
+        which = first_ids[1:].searchsorted(ids, "right")
+        return np.asarray(ids + (first_serials - first_ids)[which])
 
     def ids(self, serials: Array) -> tuple[Array, Array]:
         """Return the buffer's ids, and a mask of those that no crash took."""
-        first_serials, first_ids = self.starts.T
-        ranges = first_serials[1:].searchsorted(serials, "right")
-        ids = serials - (first_serials - first_ids)[ranges]
-        return ids, ids < np.append(first_ids[1:], self.next_id)[ranges]
+        first_serials, first_ids = self.ranges.T
+        which = first_serials[1:].searchsorted(serials, "right")
+        ids = serials - (first_serials - first_ids)[which]
+        return ids, ids < np.append(first_ids[1:], self.next_id)[which]
 
     def note(self, next_id: int, call: int = 0) -> None:
         """Record the counts, and which call is under way. No serial may leave before this."""
@@ -157,8 +156,14 @@ class Journal:
         if self._file and not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
             raise RuntimeError(f"A newer ShardedReplay has taken over {self.path.parent}.")
         reserved = self.issued + _RESERVE
-        state = {"run": self.run, "lost": self.lost, "writes": self.writes, "kills": self.kills}
-        state |= {"starts": self.starts.tolist(), "reserved": reserved}
+        state = {
+            "run": self.run,
+            "lost": self.lost,
+            "writes": self.writes,
+            "kills": self.kills,
+            "starts": self.ranges.tolist(),
+            "reserved": reserved,
+        }
         if self._file:
             self._file.close()  # Windows replaces no open file.
         try:
@@ -176,18 +181,17 @@ class Journal:
 class Host:
     """Builds its shard on the first call, so that an error in doing so reaches the caller."""
 
-    def __init__(self, plan: Plan, index: int) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._index = index
         self._shard: Shard | None = None
 
     def call(self, token: int, method: str, *arguments: Any) -> Any:
         """Run a method of the shard. `token` is the same each time that this call is sent."""
-        shard = self._shard = self._shard or Shard(self._plan, self._index)
+        shard = self._shard = self._shard or Shard(self._plan)
         if shard.journal.kills[str(token)] >= _MAX_KILLS:
             raise RuntimeError(
-                f"Shard {self._index} died {_MAX_KILLS} times during this {method}, which is now"
-                " given up. It may have run out of memory, or your buffer's code may crash."
+                f"Shard {self._plan.shard} died {_MAX_KILLS} times during this {method}, which is"
+                " now given up. It may have run out of memory, or your buffer's code may crash."
             )
         shard.journal.note(shard.next_id, token)
         try:
@@ -199,18 +203,17 @@ class Host:
 class Shard:
     """Outside the shard a row goes by its serial, and `joining` adds the shard's index to that."""
 
-    def __init__(self, plan: Plan, index: int) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._buffer = check_instance("make_buffer's result", plan.make_buffer(), ReplayBuffer)
         self._plan = plan
-        self._index = index
-        directory = plan.checkpoint_dir
-        self._path = directory and directory / f"shard-{index}-of-{plan.shards}.npz"
-        if self._path:
+        self._path = journal_path = None
+        if plan.checkpoint_dir:
+            self._path = plan.checkpoint_dir / f"shard-{plan.shard}-of-{plan.shards}.npz"
+            journal_path = self._path.with_suffix(".journal")
             self._restore(self._path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Ray's own, about its internals.
             restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        journal_path = self._path and self._path.with_suffix(".journal")
         self.journal = Journal(journal_path, plan.run, self.next_id, restarted)
         self._receiver = WriteReceiver(self._buffer, first_stream=1)  # Whole episodes take 0.
         view = getattr(self._buffer, "view", None)  # With no length, T differs between parts.
@@ -242,30 +245,42 @@ class Shard:
         buffer = self._buffer
         return ShardInfo(buffer.sampler, BufferInfo(buffer), buffer.capacity, self._in_parts)
 
-    def status(
-        self,
-        updates: tuple[Array, Array] | None = None,
-        highest: float = 0,
-        sampler_state: bytes = b"",
-        needed: int = 0,
+    def sync(
+        self, sampler_state: bytes, needed: int = 0, updates: tuple[Array, Array] | None = None
     ) -> Status:
         """Take what a learner sends, if anything, and report. `updates` are serials and errors."""
         buffer, journal = self._buffer, self.journal
         self._set_sampler(sampler_state)
         self._needed = needed or self._needed
         if updates:
-            ids, kept = journal.ids(updates[0])
-            buffer.update_priorities(ids[kept], updates[1][kept])
-        mass = 0.0
+            serials, errors = updates
+            ids, kept = journal.ids(serials)
+            buffer.update_priorities(ids[kept], errors[kept])
+        mass = highest = 0.0
         if buffer.priorities:
             mass = buffer.priorities.total()  # First, as it settles the priorities of new rows.
-            highest = buffer.priorities.highest = max(buffer.priorities.highest, highest)
+            highest = buffer.priorities.highest
         drawable = buffer.count_drawable()
-        window = getattr(buffer.sampler, "window", None) or drawable
-        sizes = len(buffer), min(drawable, window), self._needed
-        counts = len(journal.starts), journal.issued, journal.inserted, journal.sampled
-        refusal = next(iter(self._refusals.values()), "")
-        return Status(*sizes, mass, highest, *counts, journal.lost, len(self._writers), refusal)
+        return Status(
+            rows=len(buffer),
+            drawable=min(drawable, getattr(buffer.sampler, "window", None) or drawable),
+            needed=self._needed,
+            mass=mass,
+            highest=highest,
+            starts=len(journal.ranges),
+            issued=journal.issued,
+            inserted=journal.inserted,
+            sampled=journal.sampled,
+            lost=journal.lost,
+            writers=len(self._writers),
+            refusal=next(iter(self._refusals.values()), ""),
+        )
+
+    def raise_highest(self, highest: float) -> None:
+        """Give later rows at least this priority, which another shard has reported."""
+        priorities: Any = self._buffer.priorities
+        priorities.total()  # It settles the priorities of the rows so far.
+        priorities.highest = max(priorities.highest, highest)
 
     def write(self, writer: str, number: int, oldest: int, payload: tuple[bytes, Any]) -> bool:
         """Store a pickled `Write` once. Return False if it came early, and must be sent again.
@@ -278,7 +293,7 @@ class Shard:
         receipts = [receipt for receipt in writes.get(writer, []) if receipt.number >= oldest]
         turn = receipts[-1].number + 1 if receipts else oldest
         if number != turn:  # After a crash, Ray sends calls again in any order.
-            return number < turn
+            return number < turn  # An earlier one is stored already.
         self._writers.add(writer)
         try:
             write = pickle.loads(payload[0], buffers=payload[1])
@@ -306,7 +321,10 @@ class Shard:
 
     def forget_refusals(self, writer: str | None) -> None:
         """Note that this writer has raised its refusal, or with None that a learner has."""
-        self._refusals = {w: text for w, text in self._refusals.items() if writer not in (w, None)}
+        if writer is None:
+            self._refusals.clear()
+        else:
+            self._refusals.pop(writer, None)
 
     def count_copy(self, name: str) -> int:
         """Count one more copy of the pickle `name`, and return how many there are."""
@@ -314,18 +332,20 @@ class Shard:
         return self._copies[name]
 
     def draw(self, sizes: list[int], seed: int, seen: Status, sampler_state: bytes) -> Any:
-        """Return a batch of each size, or Nones if `seen`, which the sizes came from, is void.
+        """Return True, and then a batch of each size, or None for a size of 0.
 
-        Parts of a prioritized batch carry, for weights, masses in proportion to their probability.
+        All of these are False if rows were lost since `seen`, which the sizes came from. Parts of a
+        prioritized batch carry, for weights, masses in proportion to their probability.
         """
-        now = self.status(sampler_state=sampler_state)
+        now = self.sync(sampler_state)
+        if now.starts != seen.starts or now.drawable < min(seen.drawable, max(sizes)):
+            return [False] * (1 + len(sizes))
         rng = np.random.default_rng(seed)
-        batches: list[Any] = [None] * len(sizes)
-        if seen.starts == now.starts and now.drawable >= min(seen.drawable, max(sizes)):
-            # The learner chose this shard by the mass it saw, whatever has been written since.
-            batches = [self._draw_one(size, rng, seen.mass / (now.mass or 1)) for size in sizes]
-            self.journal.sampled += sum(sizes)
-        return batches if len(sizes) > 1 else batches[0]  # Ray unpacks only several results.
+        # The learner chose this shard by the mass it saw, whatever has been written since.
+        scale = seen.mass / (now.mass or 1)
+        batches = [self._draw_one(size, rng, scale) if size else None for size in sizes]
+        self.journal.sampled += sum(sizes)
+        return True, *batches
 
     def _draw_one(self, size: int, rng: np.random.Generator, scale: float) -> Batch[Any]:
         buffer: Any = self._buffer
@@ -334,7 +354,7 @@ class Shard:
         if self._in_parts and prioritization:
             drawn = ids if ids.ndim == 1 else ids[:, buffer.view.before]
             weights = buffer.get_priorities(drawn) ** prioritization.alpha * scale
-        ids = joint_ids(self.journal.serials(ids), self._index, self._plan.shards)
+        ids = joint_ids(self.journal.serials(ids), self._plan.shard, self._plan.shards)
         return Batch(data, ids, weights)
 
     def update(self, serials: Array, values: Any, rehearse: bool) -> int:
@@ -365,8 +385,9 @@ class Shard:
         if self._path is None:
             return
         known = {kind.__name__ for kind in (Step, *self._plan.classes)}
-        for kind in filter(None, (node.kind for node in Node.of(nest, batch_kind).walk())):
-            if attribute_names(kind) and kind.__name__ not in known:
+        for node in Node.of(nest, batch_kind).walk():
+            kind = node.kind
+            if kind and attribute_names(kind) and kind.__name__ not in known:
                 remedy = "A shard needs it to read its checkpoint."
                 raise invalid("classes", f"the class {kind.__name__}", "no such class", remedy)
 
