@@ -168,6 +168,19 @@ def test_what_cannot_be_exported_is_named_and_leaves_nothing(folder):
         assert not os.listdir(folder)
 
 
+def test_a_data_set_that_appears_during_an_export_is_kept(folder, monkeypatch):
+    create = minari.create_dataset_from_buffers
+
+    def after_another_process(*arguments, **options):
+        (folder / "a-v0").mkdir()
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(minari, "create_dataset_from_buffers", after_another_process)
+    with pytest.raises(ValueError, match="already exists"):
+        export(counting(), "a-v0", Counter())
+    assert (folder / "a-v0").exists()
+
+
 def nested_extras(k):
     return {
         "value": np.float32(k / 3),

@@ -62,8 +62,8 @@ def test_ties_go_to_the_lowest_action():
 def test_priors_come_at_any_scale(rule, scale):
     game = random_game(1, 4)
     scaled = game._replace(priors=game.priors * scale)
-    ordinary, largest_or_inf = (g.simulate(planted(g, rule=rule)) for g in (game, scaled))
-    assert_array_equal(ordinary.visits, largest_or_inf.visits)
+    ordinary, extreme = (g.simulate(planted(g, rule=rule)) for g in (game, scaled))
+    assert_array_equal(ordinary.visits, extreme.visits)
 
 
 @pytest.mark.parametrize("rule", [*RULES, GumbelRule(c_scale=1e4)], ids=repr)

@@ -1,5 +1,6 @@
 """Minari data sets, into an `EpisodeBuffer` and out of one."""
 
+import itertools
 import shutil
 import tempfile
 import warnings
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rlparts import EpisodeBuffer, Step, View
-from rlparts.nest import Node, batch_kind, join, keys_of, values_of
+from rlparts.nest import Node, batch_kind, join, keys_of, map_leaves, values_of
 from rlparts.saving import older_formats
 from rlparts.validation import (
     Array,
@@ -87,24 +88,32 @@ def load(
 
 def _append(buffer: EpisodeBuffer, episode: Any, extras: Any, unflagged: bool) -> None:
     """Append one of Minari's episodes. If `unflagged`, its truncation was added by `export`."""
-    steps = Step(
-        _slice_fields("obs", episode.observations, slice(-1)),
-        episode.actions,
-        episode.rewards,
-        _slice_fields("next_obs", episode.observations, slice(1, None)),
-        as_mask("terminations", episode.terminations),
-        False if unflagged else as_mask("truncations", episode.truncations),
-        extras,
-    )
-    # Not `append_episode`, which takes one flag. Minari can have both, neither, or earlier ones.
-    with buffer._lock_, buffer._contents_.stream_for_an_episode() as stream:
-        buffer.append_batch(steps, stream)
-        buffer.end_episode(stream)
+    terminated = as_mask("terminations", episode.terminations)
+    truncated = as_mask("truncations", episode.truncations)
+    if unflagged:
+        truncated = np.zeros_like(truncated)
+    # A flag before the last step ends an episode, as it would in `append`.
+    stops = np.flatnonzero((terminated | truncated)[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *stops.tolist(), len(episode)]):
+        ids = buffer.append_episode(
+            _entries(episode.observations, start, stop + 1),
+            _entries(episode.actions, start, stop),
+            episode.rewards[start:stop],
+            terminated=terminated[stop - 1],
+            extras=_entries(extras, start, stop),
+        )
+        # `append_episode` sets one flag or the other, but a last step can have both or neither.
+        if terminated[stop - 1] == truncated[stop - 1] and len(ids) == stop - start:
+            buffer.update(ids[-1:], {"truncated": truncated[stop - 1 : stop]})
 
 
-def _slice_fields(name: str, nest: Any, rows: slice) -> Any:
-    """Return these rows of each field. A list, as of texts, is one field."""
-    return Node.of(nest, batch_kind, name).map(lambda _, field: field[rows], nest)
+def _entries(nest: Any, start: int, stop: int) -> Any:
+    """Return some steps of a field, in a form that `append_episode` cannot take for another."""
+    if isinstance(nest, list | np.ndarray):
+        return nest[start:stop]
+    if isinstance(nest, tuple) and len(nest) == stop - start:  # Parts, or steps?
+        return [map_leaves(lambda _, field, t=t: field[t], nest) for t in range(start, stop)]
+    return map_leaves(lambda _, field: field[start:stop], nest)
 
 
 def _from_infos(infos: Any, length: int, path: str = "infos") -> Any:
@@ -178,7 +187,6 @@ def export(
             yield _to_minari(episode.data, *spaces, data_format)
             bar.update(len(episode.ids))
 
-    # Checked last, since after an error the folder is removed.
     folder = minari.storage.get_dataset_path(dataset_id)
     if folder.exists():
         raise invalid("dataset_id", "a new one", f"that of {folder}", "Raise its version.")
@@ -187,8 +195,9 @@ def export(
         with bar, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"`\w+` is set to None|env_spec is None")
             return minari.create_dataset_from_buffers(dataset_id, episodes(bar), **options)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+    except BaseException as error:
+        if "already exists" not in str(error):  # Else another process has just made the folder.
+            shutil.rmtree(folder, ignore_errors=True)
         raise
 
 

@@ -61,9 +61,9 @@ class BufferInfo:
 
     def __init__(self, buffer: ReplayBuffer[Any]) -> None:
         self.episodes = isinstance(buffer, EpisodeBuffer)
-        self.follows_links = isinstance(buffer, EpisodeBuffer) and follows_links(
-            buffer.view, buffer.hindsight
-        )
+        self.follows_links = False
+        if isinstance(buffer, EpisodeBuffer):
+            self.follows_links = follows_links(buffer.view, buffer.hindsight)
         self.object_spec = {
             path: object for path, pin in buffer.spec.items() if getattr(pin, "hasobject", False)
         }

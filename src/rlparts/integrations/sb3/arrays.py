@@ -13,6 +13,7 @@ from rlparts.nest import join
 from rlparts.validation import Array, Shape, invalid
 
 _MAX_EAGER_BYTES = 2**20  # Up to this size, a whole array is made in about a millisecond.
+_CHUNK_BYTES = 2**24  # Read at once, so that an array of many GB is not held twice.
 _positions = functools.lru_cache(1)(np.arange)  # A million take a millisecond to make.
 
 
@@ -103,14 +104,14 @@ class LazyArray(NDArrayOperatorsMixin):
         """Return `[len(positions), n_envs, ...]` values."""
         buffer = self._replay.buffer
         _, n_envs, *row = self.shape
-        ids = self._replay._ids_at_(positions[:, None], np.arange(n_envs))
-        values = np.zeros((*ids.shape, *row), self.dtype)
-        stored = ids >= buffer.stored_ids().start
-        if stored.any():
-            found = EpisodeBuffer.get(buffer, ids[stored], view=self._field)
-            values[stored] = found.reshape(-1, *row)
+        ids = self._replay._ids_at_(positions[:, None], np.arange(n_envs)).ravel()
+        values = np.zeros((len(ids), *row), self.dtype)
+        stored = np.flatnonzero(ids >= buffer.stored_ids().start)
+        for chunk in filter(len, np.array_split(stored, 1 + values.nbytes // _CHUNK_BYTES)):
+            found = EpisodeBuffer.get(buffer, ids[chunk], view=self._field)
+            values[chunk] = found.reshape(-1, *row)
         values.flags.writeable = False  # A write into a slice would be lost without a word.
-        return values
+        return values.reshape(-1, n_envs, *row)
 
     def __getitem__(self, index: Any) -> Any:
         first, *rest = np.index_exp[index] or (...,)
