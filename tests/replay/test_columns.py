@@ -308,3 +308,14 @@ def test_a_pool_grows_where_a_mapping_cannot_be_resized(monkeypatch):
     rows = np.random.default_rng(0).random((50, 300))
     buffer = filled(ReplayBuffer(50, spec={"": Sparse()}), rows)
     np.testing.assert_array_equal(buffer.get(range(50)), rows)
+
+
+def test_a_batch_too_large_to_decode_blames_its_size():
+    class Huge(Bits):
+        def decode(self, stored, shape, dtype):
+            raise MemoryError
+
+    buffer = ReplayBuffer(4, spec={"mask": Huge()})
+    buffer.append({"mask": np.ones(3, bool)})
+    with pytest.raises(ValidationError, match="batch_size: expected a batch that fits in memory"):
+        buffer.sample_batch(1)

@@ -246,7 +246,7 @@ def test_a_description_counts_shared_frames_once():
 def test_keys_stay_text(key):
     buffer = filled(ReplayBuffer(1), [{key: 1}])
     table, plain = Table(buffer._repr_html_()), Table(numbers(1)._repr_html_())
-    assert key in table.texts and table.tags == plain.tags and key in buffer.describe()
+    assert key in "".join(table.texts) and table.tags == plain.tags and key in buffer.describe()
 
 
 def test_a_key_cannot_break_a_line_of_the_text():

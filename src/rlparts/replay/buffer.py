@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import functools
+import html
 import inspect
 import operator
 import traceback
@@ -20,10 +21,10 @@ from rlparts.nest import name_of
 from rlparts.randomness import to_generator
 from rlparts.replay import forking
 from rlparts.replay.columns import Spec, describe_entry, to_spec
-from rlparts.replay.contents import Batch, Epoch, Ids, OnSample, T, Transitions
+from rlparts.replay.contents import Batch, Ids, OnSample, T, Transitions
 from rlparts.replay.priorities import Priorities
 from rlparts.replay.samplers import IntegerSeed, Prioritized, Sampler, Uniform
-from rlparts.replay.stats import Stats, as_html, as_text
+from rlparts.replay.stats import Stats, as_text
 from rlparts.replay.storage.layout import Layout, count_batch
 from rlparts.replay.storage.memory import Memory, to_scratch_dir
 from rlparts.replay.storage.ring import Ring
@@ -106,7 +107,8 @@ class ReplayBuffer(Subclassable, Generic[T]):
     _FIELDS_: ClassVar[tuple[str, ...]] = ("capacity", "sampler", "spec", "scratch_dir")
 
     def _assemble_(self) -> None:
-        self._lock_, self._contents_ = forking.new_lock(self), self._new_contents_()
+        self._lock_ = forking.new_lock(self)
+        self._contents_ = self._new_contents_()
 
     def _new_contents_(self) -> Transitions:
         layout = Layout(Ring(self.capacity), Memory(self.scratch_dir), self.spec)
@@ -184,7 +186,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
         with self._lock_:
             named = self._contents_.ring.check_ids(ids)
             self._contents_.update(named, values)
-            return len(named.ids) if named.stored is None else int(np.count_nonzero(named.stored))
+            return len(named.ids) if named.is_stored is None else int(named.is_stored.sum())
 
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities to `|error| + epsilon`, in the rows that are still stored.
@@ -202,12 +204,10 @@ class ReplayBuffer(Subclassable, Generic[T]):
         with self._lock_:
             priorities = self._contents_.require_priorities()
             named = self._contents_.ring.check_ids(ids)
-            ids, values = (
-                named.ids,
-                priorities.from_errors("errors", errors, named.shape, named.real),
-            )
-            if named.stored is not None:
-                ids, values = ids[named.stored], values[named.stored]
+            ids = named.ids
+            values = priorities.from_errors("errors", errors, named.shape, named.unpadded)
+            if named.is_stored is not None:
+                ids, values = ids[named.is_stored], values[named.is_stored]
             priorities.set(ids, values)
             return len(ids)
 
@@ -243,6 +243,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return self._contents_.merge(source._contents_, priorities)
 
     def _merge_each_(self, source: Any, priorities: Array | None) -> Ids:
+        """Merge through a subclass's `append`. `EpisodeBuffer` overrides it to keep episodes."""
         return self._append_each_(self.append, source, priorities)
 
     def _append_each_(
@@ -316,18 +317,21 @@ class ReplayBuffer(Subclassable, Generic[T]):
         """
         size = check_count("batch_size", batch_size)
         least = size if check_flag("drop_last", drop_last) else 1
+        rng = self._generator_(seed)
         with self._lock_:
-            rng = self._generator_(seed)
-            epoch = Epoch(self._contents_, getattr(self.sampler, "window", None), rng)
+            ids = self._contents_.drawable_ids(getattr(self.sampler, "window", None))
+            rng.shuffle(ids)
+        return self._batches_(ids, size, least, rng)
 
-        def next_batch() -> Batch[T] | None:
+    def _batches_(self, left: Ids, size: int, least: int, rng: Generator) -> Iterator[Batch[T]]:
+        """Yield those of `left` that can still be drawn, until fewer than `least` remain."""
+        while True:
             with self._lock_:
-                ids = epoch.next_ids(self._contents_, size)
+                ids, left = self._contents_.take_drawable(left, size)
                 if len(ids) < least:
-                    return None
-                return self._contents_.batch_of(ids, None, rng, self._on_sample_or_none_())
-
-        return (batch for batch in iter(next_batch, None))
+                    return
+                batch = self._contents_.batch_of(ids, None, rng, self._on_sample_or_none_())
+            yield batch
 
     def on_sample(self, data: Any, rng: Generator) -> Any:
         """Change a drawn batch, for symmetries, augmentation or normalising. Override it freely.
@@ -412,23 +416,18 @@ class ReplayBuffer(Subclassable, Generic[T]):
 
     def describe(self) -> str:
         """Return a table of each field's path, shape, dtype and bytes, and the `stats`, as text."""
-        return as_text(*self._description_())
-
-    def _repr_html_(self) -> str:
-        return as_html(*self._description_())
-
-    def _description_(self) -> tuple[str, list[tuple[str, ...]], Stats]:
         table: list[tuple[str, ...]] = [("path", "shape", "dtype", "column", "bytes")]
         with self._lock_:
             layout = self._contents_.storage.layout
             for path, nbytes in layout.nbytes_by_path().items():
-                name, field = (
-                    name_of(path) if path.isprintable() else repr(path),
-                    layout.fields[path],
-                )
-                about = str(field.shape), field.dtype.name, type(field.column).__name__
-                table.append((name, *about, f"{nbytes:,}"))
-            return ReplayBuffer.__repr__(self)[1:-1], table, self._contents_.stats()
+                field = layout.fields[path]
+                name = name_of(path) if path.isprintable() else repr(path)
+                column = type(field.column).__name__
+                table.append((name, str(field.shape), field.dtype.name, column, f"{nbytes:,}"))
+            return as_text(ReplayBuffer.__repr__(self)[1:-1], table, self._contents_.stats())
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.describe())}</pre>"
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self)} of {self.capacity} rows, {self.sampler!r}>"
@@ -452,7 +451,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return storage.layout.rows(np.array([ids[index] % self.capacity]))[0]
 
     def __iter__(self) -> Iterator[T]:
-        """Yield the rows that are stored now, less any that are dropped before their turn."""
+        """Yield the rows stored when iteration begins, less any dropped before their turn."""
         start, stop = 0, self._contents_.ring.next_id
         while True:
             with self._lock_:
@@ -478,10 +477,8 @@ class ReplayBuffer(Subclassable, Generic[T]):
             ValidationError: If an object needs pickle, and that is not allowed.
             OSError: If the file cannot be written. The old one then stays.
         """
-        with (
-            checkpoint.writing(path, check_flag("allow_pickle", allow_pickle)) as write,
-            self._lock_,
-        ):
+        allow_pickle = check_flag("allow_pickle", allow_pickle)
+        with checkpoint.writing(path, allow_pickle) as write, self._lock_:
             write(self._header_() | {"storage": self._contents_.checkpoint_state()})
 
     def restore(self, path: checkpoint.Path, *, allow_pickle: bool = False) -> None:
@@ -503,10 +500,10 @@ class ReplayBuffer(Subclassable, Generic[T]):
             with checkpoint.reading(path, check_flag("allow_pickle", allow_pickle)) as state:
                 state = older_formats.checkpoint_header(state, self)
                 checkpoint.check_settings(state, self._settings_())
-                contents, version = self._new_contents_(), state["version"]
-                with contents.restore_state(
-                    older_formats.contents(version, state["storage"], self)
-                ):
+                version = state["version"]
+                saved_contents = older_formats.contents(version, state["storage"], self)
+                contents = self._new_contents_()
+                with contents.restore_state(saved_contents):
                     pass  # A file's rows arrive at once.
                 attributes = {"_contents_": contents, **self._saved_attributes_(state)}
                 rng = randomness.from_state(state["rng"])

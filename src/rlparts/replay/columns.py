@@ -151,10 +151,8 @@ def _to_pin(dtype: DTypeLike | None) -> DType | None:
 
 def _is_set(values: Array) -> Array:
     """Where any bit is set. Unlike `!= 0`, that includes -0.0."""
-    if values.dtype.kind == "b":
-        return values
     if values.dtype.kind != "f":
-        return values.astype(bool)
+        return values.astype(bool, copy=False)
     bits = _AS_BITS.get(values.itemsize)
     found: Array = values.view(bits).astype(bool) if bits else (values != 0) | np.signbit(values)
     return found

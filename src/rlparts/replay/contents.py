@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -19,14 +18,15 @@ from rlparts.replay.stats import Stats
 from rlparts.replay.storage import codegen
 from rlparts.replay.storage.fields import Misfit
 from rlparts.replay.storage.layout import Layout, Leaves, count_batch
-from rlparts.replay.storage.ring import NamedIds, assigning, at_once
+from rlparts.replay.storage.ring import NamedIds, are_among, assigning, at_once
 from rlparts.replay.storage.storage import Storage
 from rlparts.validation import Array, State, check_count, invalid, require
 
 OnSample: TypeAlias = Callable[[Any, Generator], Any]
 Ids: TypeAlias = NDArray[np.int64]
 
-_LARGE_BATCH, _MAX_BATCH = 4096, 2**32
+_LARGE_BATCH = 4096
+_MAX_BATCH = 2**32
 
 if TYPE_CHECKING:
     import typing_extensions  # Type checkers have it. The default spares users an annotation.
@@ -72,7 +72,9 @@ class Transitions:
     reads_rows_as_stored, reads_can_fail = True, False
 
     def __init__(self, layout: Layout, settings: Prioritization | None) -> None:
-        self.storage, self.ring, self.draws = Storage(layout), layout.ring, DrawCounter()
+        self.storage = Storage(layout)
+        self.ring = layout.ring
+        self.draws = DrawCounter()
         self.priorities = None if settings is None else Priorities(self.ring, settings)
 
     # Writing. Many rows come with their `[N]` streams, if they are steps, and their priorities.
@@ -99,11 +101,13 @@ class Transitions:
             root, leaves = storage.layout.stack(list(map(codegen.builder(root), *leaves.values())))
             return self.write(root, leaves, streams, priorities)
         with storage.attempt():
-            leaves, excess = storage.fit(root, leaves, rows), max(0, rows - self.ring.capacity)
+            leaves = storage.fit(root, leaves, rows)
+            excess = max(0, rows - self.ring.capacity)
+            if excess:
+                for path, values in leaves.items():
+                    storage.layout.fields[path].encode(values[:excess])  # Its column may refuse.
             kept = {path: values[excess:] for path, values in leaves.items()}
             kept_streams = None if streams is None else streams[excess:]
-            for path, values in leaves.items() if excess else ():
-                storage.layout.fields[path].encode(values[:excess])  # Its column may refuse them.
             encoded = storage.layout.encode(kept, kept_streams)
             if excess:
                 self._skip(excess, leaves, streams)
@@ -112,7 +116,10 @@ class Transitions:
         return ids
 
     def _skip(self, count: int, leaves: Leaves, streams: Any) -> None:
-        """Drop all rows, and use up the first `count` ids of a batch larger than the buffer."""
+        """Drop all rows, and use up the first `count` ids of a batch larger than the buffer.
+
+        The skipped rows' leaves and streams are for `Steps`, which overrides this.
+        """
         stop = self.ring.next_id + count
         vars(self.ring).update(first_id=stop, next_id=stop)
 
@@ -239,6 +246,26 @@ class Transitions:
         """Bring up to date which ids can be drawn. Returns them, ascending, or None if all can."""
         return None
 
+    def drawable_ids(self, window: int | None) -> Ids:
+        """Return the newest `window` of the ids that can be drawn, or all, in a new array."""
+        drawable = self.update_drawable(check_links=True)
+        ids = np.arange(self.ring.first_id, self.ring.next_id) if drawable is None else drawable
+        return ids[-(window or len(ids)) :].astype(np.int64)
+
+    def take_drawable(self, ids: Ids, size: int) -> tuple[Ids, Ids]:
+        """Return the first `size` of `ids` that can be drawn, and the ids that come after them."""
+        drawable = self.update_drawable()
+        taken = ids[:0]
+        while len(ids) and len(taken) < size:
+            missing = size - len(taken)
+            more, ids = ids[:missing], ids[missing:]
+            if drawable is None:
+                more = more[(more >= self.ring.first_id) & (more < self.ring.next_id)]
+            else:
+                more = more[are_among(more, drawable)]
+            taken = np.concatenate([taken, more])
+        return taken, ids
+
     def _why_not_all(self) -> str:
         """Say why some rows cannot be drawn."""
         return ""
@@ -250,19 +277,23 @@ class Transitions:
         return rows + (self.priorities.nbytes if self.priorities else 0)
 
     def stats(self) -> Stats:
-        ring, (drawn, ages) = self.ring, self.draws.totals()
-        ratio, age = drawn / (ring.next_id or 1), ages / (drawn or 1)
+        ring = self.ring
+        drawn, ages = self.draws.totals()
+        ratio = drawn / (ring.next_id or 1)
+        age = ages / (drawn or 1)
         return Stats(ring.count, ring.next_id, drawn, ratio, age, self.nbytes())
 
     def checkpoint_state(self) -> State:
+        drawn, ages = self.draws.totals()
         return self.storage.checkpoint_state() | {
             "priorities": self.priorities and self.priorities.checkpoint_state(),
-            "draws": self.draws.checkpoint_state(),
+            "draws": {"drawn": drawn, "ages": ages},
         }
 
-    @contextmanager
+    @contextlib.contextmanager
     def restore_state(self, state: State) -> Iterator[None]:
-        self.draws.restore_state(state["draws"])
+        drawn = check_count("drawn", state["draws"]["drawn"], 0)
+        self.draws.reset(drawn, check_count("ages", state["draws"]["ages"], 0, 2**128))
         with contextlib.ExitStack() as parts:
             parts.enter_context(self.storage.restore_state(state))
             if self.priorities:
@@ -280,49 +311,21 @@ class DrawCounter:
     def note(self, ids: Array, next_id: int) -> None:
         self._recent.append((ids.tobytes(), next_id))
         if len(self._recent) * len(ids) > 8192:
-            self._drawn, self._ages, self._recent = *self.totals(), []
+            self.reset(*self.totals())
 
     def totals(self) -> tuple[int, int]:
         """Return how many rows were drawn, and the sum of their ages."""
         ids = np.frombuffer(b"".join([batch for batch, _ in self._recent]), np.int64)
-        newest = sum([len(batch) * (next_id - 1) for batch, next_id in self._recent]) // 8
-        return self._drawn + len(ids), self._ages + newest - int(ids.sum())
+        newest_ids = [len(batch) // 8 * (next_id - 1) for batch, next_id in self._recent]
+        return self._drawn + len(ids), self._ages + sum(newest_ids) - int(ids.sum())
+
+    def reset(self, drawn: int, ages: int) -> None:
+        """Replace the totals. It is one statement, so that Ctrl-C cannot count a batch twice."""
+        self._drawn, self._ages, self._recent = drawn, ages, []
 
     def mark(self) -> tuple[Any, ...]:
-        """Return what `rewind` needs to forget all later draws."""
-        return self._drawn, self._ages, self._recent, len(self._recent)
+        """Return what `rewind` needs to forget all later draws, those of other threads too."""
+        return self._drawn, self._ages, self._recent.copy()
 
     def rewind(self, mark: tuple[Any, ...]) -> None:
-        drawn, ages, recent, length = mark
-        self._drawn, self._ages, self._recent = drawn, ages, recent[:length]
-
-    def checkpoint_state(self) -> dict[str, int]:
-        return dict(zip(("drawn", "ages"), self.totals(), strict=True))
-
-    def restore_state(self, state: State) -> None:
-        self._drawn = check_count("drawn", state["drawn"], 0)
-        self._ages = check_count("ages", state["ages"], 0, 2**128)
-
-
-class Epoch:
-    """The ids that could be drawn when it began, shuffled, and handed out a batch at a time."""
-
-    def __init__(self, contents: Transitions, window: int | None, rng: Generator) -> None:
-        ring, drawable = contents.ring, contents.update_drawable(check_links=True)
-        ids = np.arange(ring.first_id, ring.next_id) if drawable is None else drawable
-        self._left = ids[-(window or len(ids)) :].astype(np.int64)
-        self._source = None if drawable is None else drawable.base
-        rng.shuffle(self._left)
-
-    def next_ids(self, contents: Transitions, size: int) -> Ids:
-        """Return the next `size` ids that can still be drawn, or all that remain."""
-        drawable = contents.update_drawable()
-        # Stored rows stop being drawable only when the list is built afresh, in a new array.
-        if drawable is not None and drawable.base is not self._source:
-            self._left, self._source = self._left[np.isin(self._left, drawable)], drawable.base
-        ring, ids = contents.ring, self._left[:0]
-        while len(self._left) and len(ids) < size:
-            missing = size - len(ids)
-            more, self._left = self._left[:missing], self._left[missing:]
-            ids = np.concatenate([ids, more[(more >= ring.first_id) & (more < ring.next_id)]])
-        return ids
+        self._drawn, self._ages, self._recent = mark

@@ -19,7 +19,7 @@ def new_lock(buffer: Any) -> Any:
     return threading.RLock()
 
 
-class _ReaderOfSharedFiles:
+class _CheckingLock:
     """The lock of a buffer whose files are the parent's. Each call ends with a check of them."""
 
     def __init__(self, buffer: Any) -> None:
@@ -55,7 +55,7 @@ def _replace_locks() -> None:
     _release_locks()
     for buffer in _alive():
         shares_files = buffer._contents_.storage.layout.memory.is_inherited
-        buffer._lock_ = _ReaderOfSharedFiles(buffer) if shares_files else threading.RLock()
+        buffer._lock_ = _CheckingLock(buffer) if shares_files else threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,7 +5,6 @@ in `[B, T]` ids stays -1.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,12 @@ from rlparts.replay.priorities import check_errors
 from rlparts.replay.samplers import BUILT_IN_DRAWS, Sampler, Uniform
 from rlparts.replay.storage import codegen
 from rlparts.replay.storage.fields import count_rows
-from rlparts.replay.storage.ring import PADDING, operand
+from rlparts.replay.storage.ring import PADDING, as_ids
 from rlparts.validation import (
     Array,
     DType,
     ValidationError,
     as_array,
-    as_integers,
     check_instance,
     invalid,
     require,
@@ -59,34 +57,27 @@ def draws_in_parts(buffer: ReplayBuffer) -> bool:
 
 def joint_ids(ids: Array, source: int, sources: int) -> Array:
     """Return the ids by which these rows of one source go among all."""
-    joint = ids * operand(sources)
-    if source:
-        joint += operand(source)
+    joint = ids * sources + source
     return joint if ids.ndim == 1 else np.where(ids == PADDING, PADDING, joint)
 
 
 def check_joint_ids(ids: Any, issued: Sequence[int]) -> Array:
     """Accept `[B]` ids, or `[B, T]` ids with padding, as int64, below each source's next id."""
-    array = as_array("ids", ids)
-    over_time = array.ndim == 2
-    if over_time:
-        array = as_integers("ids", array.ravel()).reshape(array.shape)
-    else:
-        array = as_integers("ids", array)
+    array = as_ids(ids)
     own, owners = np.divmod(array, len(issued))
-    known = (array >= (PADDING if over_time else 0)) & (own < np.take(issued, owners))
+    known = (array >= (PADDING if array.ndim == 2 else 0)) & (own < np.take(issued, owners))
     require("ids", array, known, "ids that were issued here")
     return array
 
 
 def priority_update(ids: Array, errors: Any, samplers: Iterable[Sampler]) -> tuple[Array, Array]:
     """Check `errors` for those of `samplers` that take any. Returns them flat, without padding."""
-    real = np.flatnonzero(ids != PADDING)
+    unpadded = np.flatnonzero(ids != PADDING)
     all_settings = [sampler.prioritization for sampler in samplers if sampler.prioritization]
     if not all_settings:
         raise invalid("sampler", "a Prioritized one", "one that keeps no priorities")
-    checked = [check_errors("errors", errors, ids.shape, each, real) for each in all_settings]
-    return ids.ravel()[real], checked[0]
+    checked = [check_errors("errors", errors, ids.shape, each, unpadded) for each in all_settings]
+    return ids.ravel()[unpadded], checked[0]
 
 
 def rehearse_update(buffer: ReplayBuffer, ids: Array, values: Mapping[Any, Any]) -> None:
@@ -158,11 +149,10 @@ class Joiner:
         self._sources, self.dtypes = sources, dict(dtypes or {})
         self._expect(Node(""))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Joiner, (self._sources, self.dtypes)
-
     def _expect(self, root: Node) -> None:
-        self._code = root.field_paths(), codegen.unpacker(root, batch=True), codegen.builder(root)
+        """Write the code for batches of this structure. One statement assigns it, for Ctrl-C."""
+        unpack, build = codegen.unpacker(root, batch=True), codegen.builder(root)
+        self._paths, self._unpack, self._build = root.field_paths(), unpack, build
 
     def join(
         self,
@@ -186,31 +176,39 @@ class Joiner:
             shapes = [each.shape[1:] for each in ids]
             raise self._unlike("ids", "rows of one shape", shapes, indices) from None
         order = rng.permutation(len(all_ids))
-        with suppress(ValueError):  # The usual batches are arrays like the last ones.
-            paths, unpack, build = self._code
-            fields = list(zip(*map(unpack, data), strict=True))
-            if self._are_ready(paths, fields, len(order)):
-                joined = build(*[_shuffled(field, order) for field in fields])
-                return Batch(joined, all_ids.take(order, 0), np.concatenate(weights).take(order))
-        roots, dtypes, columns = [Node.of(nest, batch_kind) for nest in data], {}, {}
+        joined = self._join_like_the_last(data, order) or self._join_any(data, order, indices)
+        all_weights = np.concatenate(weights)
+        return Batch(self._build(*joined), all_ids.take(order, 0), all_weights.take(order))
+
+    def _join_like_the_last(self, data: Sequence[Any], order: Array) -> list[Array] | None:
+        """Return the shuffled fields, or None unless the parts are arrays like the last ones."""
+        try:
+            fields = list(zip(*map(self._unpack, data), strict=True))
+            if self._are_ready(fields, len(order)):
+                return [_shuffled(field, order) for field in fields]
+        except ValueError:
+            pass
+        return None
+
+    def _join_any(self, data: Sequence[Any], order: Array, indices: Sequence[int]) -> list[Array]:
+        """Check the parts, return the shuffled fields, and expect such parts from now on."""
+        roots = [Node.of(nest, batch_kind) for nest in data]
         outlines = list(map(_outline, roots))
         common = set.intersection(*outlines)
         if any(outline != common for outline in outlines):
             own = [sorted(outline - common) for outline in outlines]
             raise self._unlike("fields", "the same ones", own, indices)
-        root, leaves = roots[0], [roots[0].leaves(nest, batch=True) for nest in data]
-        for path in root.field_paths():
-            field = [each[path] for each in leaves]
+        self._expect(roots[0])
+        dtypes, joined = {}, []
+        for path, *field in zip(self._paths, *map(self._unpack, data), strict=True):
             column, dtypes[path] = self._concatenate(path, field, len(order), indices)
-            columns[path] = column.take(order, 0)
+            joined.append(column.take(order, 0))
         self.dtypes |= dtypes  # Only a join that succeeds may widen a field.
-        self._expect(root)
-        joined = root.build(columns.__getitem__)
-        return Batch(joined, all_ids.take(order, 0), np.concatenate(weights).take(order))
+        return joined
 
-    def _are_ready(self, paths: list[str], fields: list[tuple[Any, ...]], rows: int) -> bool:
+    def _are_ready(self, fields: list[tuple[Any, ...]], rows: int) -> bool:
         """Whether each field's parts are arrays of its dtype, with `rows` rows in all."""
-        for path, parts in zip(paths, fields, strict=True):
+        for path, parts in zip(self._paths, fields, strict=True):
             dtype, missing = self.dtypes.get(path), rows
             for part in parts:
                 if type(part) is not np.ndarray or part.dtype is not dtype or not part.ndim:

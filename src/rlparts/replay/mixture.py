@@ -55,7 +55,7 @@ def _to_shares(shares: Sequence[float] | Array) -> tuple[float, ...]:
     return tuple((array / array.sum()).tolist())
 
 
-def _one_share_a_buffer(mixture: Mixture, field: object, shares: tuple[float, ...]) -> None:
+def _one_share_per_buffer(mixture: Mixture, field: object, shares: tuple[float, ...]) -> None:
     if len(shares) != len(mixture.buffers):
         raise invalid("shares", f"{len(mixture.buffers)}, one for each buffer", str(len(shares)))
 
@@ -101,7 +101,7 @@ class Mixture(Subclassable):
     buffers: tuple[ReplayBuffer, ...] = attrs.field(
         converter=_to_buffers, on_setattr=attrs.setters.frozen
     )
-    shares: Sequence[float] = attrs.field(converter=_to_shares, validator=_one_share_a_buffer)
+    shares: Sequence[float] = attrs.field(converter=_to_shares, validator=_one_share_per_buffer)
     rng: Generator = attrs.field(default=None, alias="seed", converter=to_generator, repr=False)
     _joiner_: Joiner = attrs.field(init=False, repr=False, factory=lambda: Joiner("buffers"))
 
@@ -166,7 +166,7 @@ class Mixture(Subclassable):
             (self.buffers[index], own, pick_rows(values, rows))
             for index, rows, own in route(self._check_ids_(ids), len(self.buffers))
         ]
-        for update in updates[1:]:
+        for update in updates[1:]:  # The first one checks itself before anything changes.
             rehearse_update(*update)
         return sum(buffer.update(own, picked) for buffer, own, picked in updates)
 

@@ -1,6 +1,5 @@
 """The priorities of one buffer's rows. The buffer owns them, so a sampler can be shared."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rlparts.replay.storage.memory import Extent, Memory
-from rlparts.replay.storage.ring import Ring, assigning, at_once, operand
+from rlparts.replay.storage.ring import Ring, are_among, assigning, at_once, operand
 from rlparts.saving.state import Rows, check_range
 from rlparts.validation import (
     Array,
@@ -46,18 +45,18 @@ def check_errors(
     errors: Any,
     shape: Shape,
     settings: Prioritization,
-    real: Array | None = None,
+    unpadded: Array | None = None,
 ) -> Array:
     """Accept one error for each id, and return their sizes as flat float64.
 
     Args:
         shape: That of the ids. Either side may have a last axis of 1.
-        real: The flat indices that count, if not all do.
+        unpadded: The flat indices that count, if not all do.
     """
     errors = as_array(name, errors)
     if errors.shape != shape and _squeezed(errors.shape) != _squeezed(shape):
         check_shape(name, errors, shape)
-    errors = errors.ravel() if real is None else errors.take(real)
+    errors = errors.ravel() if unpadded is None else errors.take(unpadded)
     sizes: Array = np.abs(errors, dtype=np.float64)
     limit = _limit(settings.alpha) - settings.epsilon
     if len(sizes) and not sizes.item(sizes.argmax()) <= limit:
@@ -73,11 +72,6 @@ def _limit(alpha: float) -> float:
     return _MAX_MASS if alpha <= 1 else float(_MAX_MASS ** (1 / alpha))
 
 
-@functools.lru_cache(8)
-def _strata(batch_size: int) -> Array:
-    return np.arange(float(batch_size))
-
-
 class Priorities:
     """Each row's priority, and a tree of the masses, `priority ** alpha`, of those to draw from.
 
@@ -86,7 +80,8 @@ class Priorities:
     """
 
     def __init__(self, ring: Ring, settings: Prioritization) -> None:
-        self._ring, self._settings, self._tree = ring, settings, _SumTree(ring.capacity)
+        self._ring, self._settings = ring, settings
+        self._tree = _SumTree(ring.capacity)
         (self._values,) = Memory().zeros(Extent((ring.capacity,), np.float64))
         self.limit = _limit(settings.alpha)  # The highest priority whose mass can be summed.
         self._highest = 1.0
@@ -142,7 +137,8 @@ class Priorities:
                 " Use an epsilon above 0."
             )
         while True:
-            targets = rng.random(batch_size) + _strata(batch_size)
+            targets = rng.random(batch_size)
+            targets += np.arange(float(batch_size))
             targets *= total / batch_size
             if head:  # Start at the oldest row, so that the draw is the same wherever that lies.
                 targets += tree.mass_before(head, sums)
@@ -162,9 +158,11 @@ class Priorities:
         self._set_new_rows()
         return self._values.take(self._ring.slots(ids))
 
-    def from_errors(self, name: str, errors: Any, shape: Shape, real: Array | None = None) -> Array:
+    def from_errors(
+        self, name: str, errors: Any, shape: Shape, unpadded: Array | None = None
+    ) -> Array:
         """Accept errors as `check_errors` does, and return their priorities."""
-        priorities = check_errors(name, errors, shape, self._settings, real)
+        priorities = check_errors(name, errors, shape, self._settings, unpadded)
         priorities += self._settings.epsilon
         return priorities
 
@@ -177,13 +175,11 @@ class Priorities:
         if self._low > self._ring.first_id:
             masses[ids < self._low] = 0
         if self._drawable is not None:
-            masses[
-                self._drawable.searchsorted(ids, "right") == self._drawable.searchsorted(ids)
-            ] = 0
+            masses[~are_among(ids, self._drawable)] = 0
         highest = priorities.item(priorities.argmax())
         self._is_intact = False
         if highest > self._highest:  # Ctrl-C must leave both changes, or neither.
-            plan = [(self._values, slots, priorities), (vars(self), "_highest", highest)]
+            plan = [(self._values.flat, slots, priorities), (vars(self), "_highest", highest)]
             at_once(assigning(plan))
         else:
             self._values.put(slots, priorities)
@@ -207,10 +203,10 @@ class Priorities:
     def _catch_up(self) -> None:
         ring, window = self._ring, self._settings.window
         low, high = ring.first_id, ring.next_id
-        if window is not None and self._drawable is None:
-            low = max(low, high - window)
-        elif window is not None and self._drawable is not None and window < len(self._drawable):
-            low = max(low, self._drawable.item(-window))
+        if window is not None:
+            ids = ring.ids if self._drawable is None else self._drawable
+            if window < len(ids):
+                low = max(low, int(ids[-window]))
         if low == self._low and high == self._high and self._is_intact:
             return
         self._set_new_rows()
@@ -218,9 +214,9 @@ class Priorities:
             self._low, self._high = -ring.capacity, 0
         self._is_intact = False
         # Ids of an earlier lap need no clearing, since newer ones have their slots.
-        self._refill(max(self._low, high - ring.capacity), low, in_play=False)
-        self._refill(low, min(self._low, self._high), in_play=True)
-        self._refill(max(low, min(self._high, high)), high, in_play=True)
+        self._refill(max(self._low, high - ring.capacity), low, in_play=False)  # They left play.
+        self._refill(low, min(self._low, self._high), in_play=True)  # A wider window took them in.
+        self._refill(max(low, min(self._high, high)), high, in_play=True)  # They are new.
         self._low, self._high, self._is_intact = low, high, True
 
     def _refill(self, start: int, stop: int, in_play: bool) -> None:

@@ -1,1 +1,1 @@
-"""Where rows are kept. It knows nothing of draws or of episodes."""
+"""Rows in a ring of arrays. Episodes hook in their streams, flags and frames through `Layout`."""

@@ -153,9 +153,7 @@ class _Code:
         if node.kind is dict:
             pairs = zip(node.keys, parts, strict=True)
             return "{" + "".join(f"{self.bind(key)}: {part}" for key, part in pairs) + "}"
-        if issubclass(
-            node.kind, tuple
-        ):  # Past the class's own `__new__`, which is not for batches.
+        if issubclass(node.kind, tuple):  # Skips the class's `__new__`, which is not for batches.
             return f"{self.bind(tuple.__new__)}({self.bind(node.kind)}, ({''.join(parts)}))"
         return f"{self.bind(functools.partial(pack, node.kind, node.keys))}([{''.join(parts)}])"
 

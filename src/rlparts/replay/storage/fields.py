@@ -31,7 +31,7 @@ from rlparts.validation import (
     require,
 )
 
-IN_ARENA = Extent((2,), np.dtype(np.int64))  # Where a row of varying size starts and stops.
+IN_ARENA = Extent((2,), np.dtype(np.int64))  # A row's start and stop. Compare it with `is`.
 _PYTHON_NUMBERS = frozenset({bool, int, float})
 
 
@@ -237,6 +237,8 @@ class Cells:
         stored = self.encoded(slots.ravel())
         try:
             values = np.asarray(field.column.decode(stored, field.shape, field.dtype))
+        except MemoryError:
+            raise
         except Exception as error:
             got = f"{type(error).__name__}: {error}"
             raise invalid(name_of(field.path), "rows that its column decodes", got) from error

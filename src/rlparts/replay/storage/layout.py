@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rlparts.nest import Node, container_kind, join, list_shape, name_of, pack
+from rlparts.nest import Node, batch_kind, container_kind, join, list_shape, name_of, pack
 from rlparts.replay.columns import Objects, Spec, column_of, copy_of
 from rlparts.replay.storage import codegen
 from rlparts.replay.storage.codegen import Function
@@ -25,7 +25,7 @@ from rlparts.validation import Array, ValidationError, invalid
 Leaves = dict[str, Any]  # A value for each field, by path.
 Fields = dict[str, Field]
 
-_SWEEPS_A_LAP = 32  # So dropped and overwritten rows take about that share of the arena.
+_SWEEPS_PER_LAP = 32  # So dropped and overwritten rows take about that share of the arena.
 
 
 def _misfit(*arguments: Any) -> Any:
@@ -224,16 +224,15 @@ def _unbatch(build: Function, leaves: Leaves) -> list[Any]:
 
 
 def _kind_in_output(path: str, part: Any) -> type | None:
-    if part is None:
-        return type(None)
-    if isinstance(part, list) and path and not any(hasattr(item, "shape") for item in part[:1]):
-        return None
-    return container_kind(part)
+    """As `batch_kind`, but a list of arrays is a container of fields."""
+    if isinstance(part, list) and part and hasattr(part[0], "shape"):
+        return container_kind(part)
+    return batch_kind(path, part)
 
 
 def _sweep_if_due(arena: Arena, ring: Ring, arrays: list[Array]) -> None:
     """Free what no stored row refers to. `arrays` hold the spans of all fields in the arena."""
-    if arena.fresh > arena.used // _SWEEPS_A_LAP + 4096:
+    if arena.fresh > arena.used // _SWEEPS_PER_LAP + 4096:
         parts = [part for array in arrays for part in ring.stored(array)]
         starts, stops = (np.concatenate([part[:, side] for part in parts]) for side in (0, 1))
         starts.sort()  # Rows never overlap, so each start stays with its stop.

@@ -40,21 +40,36 @@ def operand(number: float) -> Array:
     return np.array(number, np.int64 if type(number) is int else np.float64)
 
 
+def are_among(ids: Array, ascending: Array) -> Array:
+    """`np.isin(ids, ascending)`, without a pass over `ascending`."""
+    return ascending.searchsorted(ids, "right") > ascending.searchsorted(ids)
+
+
+def as_ids(ids: Any) -> Array:
+    """Accept one id, `[B]` or `[B, T]`, as int64 `[B]` or `[B, T]`."""
+    array = as_array("ids", ids)
+    if array.ndim == 1 and array.dtype is _INT64:
+        return array
+    if array.ndim > 2:
+        raise invalid("ids", "shape (B,) or (B, T)", f"shape {array.shape}")
+    return as_integers("ids", array.ravel()).reshape(array.shape or 1)
+
+
 @attrs.define(eq=False)
 class NamedIds:
     """The ids that a caller named.
 
     Attributes:
         shape: `(B,)` or `(B, T)`, as they were given.
-        real: The flat indices of those that are not padding, or None if all are real.
-        ids: `[N]`, the real ones.
-        stored: `[N]`, which of those are still stored, or None if all are.
+        unpadded: The flat indices of those that are not padding, or None if all are stored.
+        ids: `[N]`, those that are not padding.
+        is_stored: `[N]`, which of those are still stored, or None if all are.
     """
 
     shape: Shape
-    real: Array | None
+    unpadded: Array | None
     ids: Array
-    stored: Array | None
+    is_stored: Array | None
 
 
 class Ring:
@@ -97,10 +112,12 @@ class Ring:
         return slots
 
     def ids_of(self, indices: Array) -> Array:
+        """The ids of the rows at these indices. It writes `_offset`, so hold the lock."""
         self._offset[()] = self.first_id  # An `operand` that changes too often to be cached.
         return indices + self._offset
 
     def ids_at(self, slots: Array) -> Array:
+        """The ids of the rows in these slots."""
         return self.ids_of(self.indices(slots))
 
     def slots_of(self, ids: range) -> Array:
@@ -113,27 +130,21 @@ class Ring:
 
     def check_ids(self, ids: Any) -> NamedIds:
         """Accept `[B]`, `[B, 1]` or padded `[B, T]` ids. Refuses ids that were never issued."""
-        flat, real = as_array("ids", ids), None
-        shape = flat.shape or (1,)
-        if len(shape) > 2:
-            raise invalid("ids", "shape (B,) or (B, T)", f"shape {shape}")
-        if flat.ndim != 1 or flat.dtype is not _INT64:
-            flat = as_integers("ids", flat.ravel())
-        if len(flat):
-            low, high = extremes(flat)
-            if low < self.first_id or high >= self.next_id:
-                issued = (flat >= (PADDING if len(shape) == 2 else 0)) & (flat < self.next_id)
-                expected = f"ids that this buffer issued, below {self.next_id}"
-                require("ids", flat.reshape(shape), issued.reshape(shape), expected)
-                if low == PADDING:
-                    real = np.flatnonzero(flat != PADDING)
-                    flat = flat[real]
-                return NamedIds(shape, real, flat, flat >= self.first_id)
-        return NamedIds(shape, real, flat, None)
+        ids = as_ids(ids)
+        low, high = extremes(ids) if ids.size else (self.first_id, -1)
+        if self.first_id <= low and high < self.next_id:
+            return NamedIds(ids.shape, None, ids.ravel(), None)
+        lowest = PADDING if ids.ndim == 2 else 0
+        if low < lowest or high >= self.next_id:
+            expected = f"ids that this buffer issued, below {self.next_id}"
+            require("ids", ids, (ids >= lowest) & (ids < self.next_id), expected)
+        unpadded = np.flatnonzero(ids != PADDING)
+        flat = ids.take(unpadded)
+        return NamedIds(ids.shape, unpadded, flat, flat >= self.first_id)
 
     def check_stored(self, ids: Any) -> Array:
         """Accept `[B]` ids that are all still stored."""
         named = self.check_ids(as_vector("ids", ids))
-        if named.stored is not None:
-            require("ids", named.ids, named.stored, "ids that are still stored")
+        if named.is_stored is not None:
+            require("ids", named.ids, named.is_stored, "ids that are still stored")
         return named.ids

@@ -91,21 +91,16 @@ class Storage:
         Returns:
             The slots to overwrite, their new values, and the assignments that store those.
         """
-        layout, ids, stored = self.layout, named.ids, named.stored
+        layout = self.layout
         if layout.root is None:
-            return ids, {}, []
+            return named.ids, {}, []
         leaves = layout.named_leaves(check_instance("values", values, Mapping))
         if len(named.shape) > 1:
-            leaves = {p: _one_row_an_id(layout.fields[p], v, named) for p, v in leaves.items()}
-        leaves = self.fit(layout.root, leaves, len(ids))
-        keep: Any = slice(None) if stored is None else stored
-        ordered = ids.copy()
-        ordered.sort()
-        if np.count_nonzero(ordered[1:] == ordered[:-1]):
-            # Of repeated ids the last wins, which NumPy's assignment does not promise.
-            keep = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
-            keep = keep if stored is None else keep[stored[keep]]
-        slots, leaves = self.ring.slots(ids[keep]), {p: v[keep] for p, v in leaves.items()}
+            leaves = {p: _one_row_per_id(layout.fields[p], v, named) for p, v in leaves.items()}
+        leaves = self.fit(layout.root, leaves, len(named.ids))
+        rows = _rows_to_write(named)
+        slots = self.ring.slots(named.ids[rows])
+        leaves = {path: column[rows] for path, column in leaves.items()}
         cells, encoded = self.layout.cells, self.layout.encode(leaves)
         return slots, leaves, [(cells[path].array, slots, rows) for path, rows in encoded.items()]
 
@@ -134,28 +129,16 @@ class Storage:
 
     def fit_rows_of(self, source: Storage) -> None:
         """Refuse now whatever a merge of all the source's rows would refuse half way through."""
-        theirs, first = source.layout, source.ring.slots_of(source.ring.ids[:1])
-        if not theirs.root or not len(first):
-            return
-        if self.layout.root is None:
-            self._adopt_fields(theirs.root, theirs, first)
-        self.fit(*self.layout.batch_leaves(theirs.read(first)), 1)
-        spec, fields = self.layout.spec, self.layout.fields
-        may_refuse = [
-            field
-            for path, field in fields.items()
-            if field.column is column_of(spec, path) and field.column != theirs.fields[path].column
-        ]
-        if may_refuse or any(
-            field.dtype != theirs.fields[path].dtype or field.dtype.hasobject
-            for path, field in fields.items()
-        ):
-            for slots in source.ring.chunks(4 * theirs.rows_per_chunk):
-                leaves = self.fit(*self.layout.batch_leaves(theirs.read(slots)), len(slots))
-                for field in may_refuse:
-                    field.encode(leaves[field.path])
+        theirs = source.layout
+        for slots in source.ring.chunks(4 * theirs.rows_per_chunk):
+            if self.layout.root is None:
+                self._adopt_fields(theirs, slots[:1])
+            leaves = self.fit(*self.layout.batch_leaves(theirs.read(slots)), len(slots))
+            for path, field in self.layout.fields.items():
+                if field.column is column_of(self.layout.spec, path):  # The user's own instance.
+                    field.encode(leaves[path])  # It may refuse them.
 
-    def _adopt_fields(self, root: Node, theirs: Layout, first: Array) -> None:
+    def _adopt_fields(self, theirs: Layout, first: Array) -> None:
         """Take another buffer's structure, which a batch of its rows does not wholly show."""
         spec, fields = self.layout.spec, {}
         for path in filter(theirs.is_container, theirs.nodes):
@@ -165,18 +148,20 @@ class Storage:
         for path, field in theirs.fields.items():
             column = column_of(spec, path) or (field.column if field.dtype.hasobject else None)
             fields[path] = field_of(path, field.shape, field.dtype, field.python, column)
-        self._set_fields(root, fields, {p: c.take(first)[0] for p, c in theirs.cells.items()})
+        examples = {path: cells.take(first)[0] for path, cells in theirs.cells.items()}
+        self._set_fields(theirs.nodes[""], fields, examples)
 
     def _widen(self, root: Node, leaves: Leaves, rows: int | None) -> None:
         """Create or widen fields, so that they hold one value each, or a batch of `rows`."""
-        old, fields, examples = self.layout, dict(self.layout.fields), {}
+        old = self.layout
+        fields, examples = dict(old.fields), {}
         for path, value in leaves.items():
             example = value if rows is None else as_rows(path, value)[0]
             field = fields.get(path) or field_for(path, example, column_of(old.spec, path))
             fields[path] = field.widened(value, rows, functools.partial(self._stored_values, path))
-            if not old.root or fields[path].dtype != field.dtype:
+            if path not in old.fields or fields[path].dtype != field.dtype:
                 examples[path] = example
-        self._set_fields(root, fields, examples)
+        self._set_fields(root, {path: fields[path] for path in root.field_paths()}, examples)
 
     def _stored_values(self, path: str) -> Iterator[Array]:
         cells = self.layout.cells.get(path)
@@ -199,14 +184,14 @@ class Storage:
         sizes = {p: Extent((ring.capacity, *row.shape), row.dtype) for p, row in extents.items()}
         _check_widening(old, fields, sizes)
         arrays = dict(zip(sizes, old.memory.zeros(*sizes.values()), strict=True))
-        in_arena = [path for path, row in extents.items() if row is IN_ARENA]
-        arena = old.arena or (Arena(old.memory) if in_arena else None)
-        cells = {}
+        arena, cells = old.arena, {}
         for path, field in fields.items():
             if path not in arrays:
                 cells[path] = Cells(field, old.cells[path].array, old.cells[path].arena)
                 continue
-            cells[path] = new = Cells(field, arrays[path], arena if path in in_arena else None)
+            cells[path] = new = Cells(field, arrays[path])
+            if extents[path] is IN_ARENA:
+                new.arena = arena = arena or Arena(old.memory)
             for slots in old.cells[path].chunks(ring) if path in old.cells else ():
                 new.array[slots] = new.encode(old.cells[path].take(slots).astype(field.dtype))
         if arena:
@@ -266,14 +251,12 @@ class Storage:
 
     def _add_gained_fields(self, saved: Node) -> None:
         """Give the stored rows the defaults of the fields that their classes have gained."""
-        old, defaults = self.layout, Leaves()
-        root = _with_gained_fields(old, saved, defaults)
-        new = {path: field_for(path, v, column_of(old.spec, path)) for path, v in defaults.items()}
-        self._set_fields(
-            root, {p: old.fields.get(p) or new[p] for p in root.field_paths()}, defaults
-        )
+        defaults = Leaves()
+        root = _with_gained_fields(self.layout, saved, defaults)
+        self._widen(root, defaults, None)
         for path, value in defaults.items():
-            cells, row = self.layout.cells[path], new[path].fit([value], 1)
+            cells = self.layout.cells[path]
+            row = cells.field.fit([value], 1)
             for slots in cells.chunks(self.ring):
                 cells.array[slots] = cells.encode(row.repeat(len(slots), 0))
 
@@ -303,21 +286,37 @@ def _check_widening(old: Layout, fields: Fields, sizes: Mapping[str, Extent]) ->
         raise invalid(name_of(path), expected, got, "If that is meant, pin the dtype in `spec`.")
 
 
-def _one_row_an_id(field: Field, value: Any, named: NamedIds) -> Any:
+def _rows_to_write(named: NamedIds) -> Array | slice:
+    """Select the stored ids, and of repeated ones the last, which NumPy does not promise."""
+    ids, is_stored = named.ids, named.is_stored
+    ordered = ids.copy()
+    ordered.sort()
+    if not np.count_nonzero(ordered[1:] == ordered[:-1]):
+        return slice(None) if is_stored is None else is_stored
+    last: Array = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+    return last if is_stored is None else last[is_stored[last]]
+
+
+def _one_row_per_id(field: Field, value: Any, named: NamedIds) -> Any:
     """Join the two leading axes that go with `[B, T]` ids, and leave out the padding."""
-    name, shape, real = name_of(field.path), named.shape, named.real
+    name, shape = name_of(field.path), named.shape
     if not field.dtype.hasobject:
         value = as_array(name, value)
     elif not isinstance(value, np.ndarray):
-        rows = as_rows(field.path, value)
-        nested = shape[1] > 1 and all(len(as_rows(field.path, row)) == shape[1] for row in rows)
-        value = np.fromiter((item for row in rows for item in row) if nested else rows, object)
-        value = value.reshape(-1, shape[1]) if nested else value
+        value = _object_array(field.path, value, shape[1])
     if value.shape == (*shape, *field.shape):
         value = value.reshape(shape[0] * shape[1], *field.shape)
     elif shape[1] != 1 or value.shape[:1] != shape[:1]:  # `[B, 1]` ids also stand for `[B]`.
         raise invalid(name, f"shape {(*shape, *field.shape)}, as the ids", f"shape {value.shape}")
-    return value if real is None else value[real]
+    return value if named.unpadded is None else value[named.unpadded]
+
+
+def _object_array(path: str, value: Any, length: int) -> Array:
+    """Return lists of `length` objects each as `[B, length]`, and any other rows as `[B]`."""
+    rows = as_rows(path, value)
+    if length > 1 and all(len(as_rows(path, row)) == length for row in rows):
+        return np.fromiter((item for row in rows for item in row), object).reshape(-1, length)
+    return np.fromiter(rows, object)
 
 
 def _describe_node(node: Node) -> Any:
