@@ -147,7 +147,8 @@ def test_a_draw_that_only_calls_super_gives_the_rows_of_its_base(kind, base):
             return super().draw(*arguments)
 
     ours, theirs = (numbered(kind, 100, s(), seed=7) for s in (base, Passing))
-    assert ours.sample(5, seed=7) == theirs.sample(5, seed=7)
+    for seed in (7, None, None):
+        assert ours.sample(5, seed) == theirs.sample(5, seed)
     if base is Uniform:
         expected = sorted(np.random.RandomState(7).choice(100, 5, replace=False))
         assert [step.obs for step in theirs.sample(5, seed=7)] == expected

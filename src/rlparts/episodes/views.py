@@ -225,7 +225,9 @@ def restored_view(own: View | None, first: SavedView, last: SavedView) -> View |
     if last is None:
         return None
     try:
-        kind = [kind for kind in family_tree(View) if kind.__name__ == last["class"]][-1]
+        kind: type[View] = [kind for kind in family_tree(View) if kind.__name__ == last["class"]][
+            -1
+        ]
         return kind(**last["settings"])
     except (LookupError, TypeError) as error:
         expected = f"{_as_call(last)}, which the saved buffer had last"

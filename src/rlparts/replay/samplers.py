@@ -205,7 +205,7 @@ class Prioritized(Sampler):
         self.beta, self.window = state["beta"], state.get("window")
 
 
-# These need no checking or shuffling.
+# These need no checking or shuffling. Knowing that saves time, and changes no row that is drawn.
 BUILT_IN_DRAWS = (Uniform.draw, Prioritized.draw)
 
 
@@ -239,13 +239,19 @@ def checked_draw(
     sampler: Sampler, count: int, size: int, rng: Generator, priorities: Priorities | None
 ) -> Draw:
     """Check and shuffle what a user's sampler draws."""
+    before = repr(rng.bit_generator.state)
     draw = sampler.draw(count, size, rng, priorities)
     if not isinstance(draw, tuple) or len(draw) != 2:
         raise invalid("sampler.draw", "a pair of indices and weights or None", describe(draw))
     name = "sampler.draw's indices"
     indices = check_shape(name, as_integers(name, draw[0]), (size,))
     require(name, indices, (indices >= 0) & (indices < count), f"0 to {count - 1}")
-    order = rng.permutation(size)
+    # The shuffle only peeks at `rng`, so that an override that calls `super()` goes on to draw
+    # the rows that its base would. If the sampler took no random number, this one has to count.
+    after = rng.bit_generator.state
+    order = np.random.default_rng(rng.integers(2**63)).permutation(size)
+    if repr(after) != before:
+        rng.bit_generator.state = after
     if draw[1] is None:
         return indices[order], None
     name = "sampler.draw's weights"

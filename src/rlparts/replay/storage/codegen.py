@@ -20,7 +20,7 @@ import linecache
 import math
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from types import CodeType
+from types import CodeType, NoneType
 from typing import Any
 
 import numpy as np
@@ -149,6 +149,8 @@ class _Code:
         """Return an expression for the container under `node`, with `leaf(path)` for each field."""
         if node.kind is None:
             return leaf(node.path)
+        if node.kind is NoneType:
+            return "None"
         parts = [self.build(child, leaf) + ", " for child in node.children]
         if node.kind is dict:
             pairs = zip(node.keys, parts, strict=True)

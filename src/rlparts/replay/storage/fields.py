@@ -53,6 +53,10 @@ class Field:
     def pinned(self) -> bool:
         return self.column.dtype is not None
 
+    def is_like(self, other: Field) -> bool:
+        """Whether this is sure to take every value of a field that has the same shape."""
+        return (self.dtype, self.column) == (other.dtype, other.column) and not self.dtype.hasobject
+
     def fit(self, value: Any, rows: int | None = None) -> Any:
         """Check one value, or a batch of `rows`, and return it in this field's dtype."""
         shape = self.shape if rows is None else (rows, *self.shape)

@@ -134,9 +134,14 @@ class Storage:
             if self.layout.root is None:
                 self._adopt_fields(theirs, slots[:1])
             leaves = self.fit(*self.layout.batch_leaves(theirs.read(slots)), len(slots))
-            for path, field in self.layout.fields.items():
-                if field.column is column_of(self.layout.spec, path):  # The user's own instance.
-                    field.encode(leaves[path])  # It may refuse them.
+            unlike = [
+                f for f in self.layout.fields.values() if not f.is_like(theirs.fields[f.path])
+            ]
+            if not unlike:
+                break
+            for field in unlike:
+                if field.column is column_of(self.layout.spec, field.path):  # A user's may refuse.
+                    field.encode(leaves[field.path])
 
     def _adopt_fields(self, theirs: Layout, first: Array) -> None:
         """Take another buffer's structure, which a batch of its rows does not wholly show."""
