@@ -163,7 +163,11 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             if priorities is not None:
                 priorities = contents.first_priorities(priorities, rows)
             if type(self).append is EpisodeBuffer.append:  # `_overrides_append_`, inline for speed.
+                if contents.ring.next_id + rows > contents.links.due:
+                    contents.links.catch_up_in_time()
                 ids = contents.append_batch(steps, named, priorities)
+                if streams is None:  # No stream has grown by more than one step.
+                    contents.audit.due += rows - 1
             else:
                 if steps.truncated is False:
                     steps = steps._replace(truncated=np.zeros(rows, bool))

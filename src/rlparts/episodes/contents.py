@@ -86,11 +86,6 @@ class Steps(Transitions):
             pass
         return self.storage.append(step, stream)
 
-    def append_batch(self, columns: Step, streams: Any, priorities: Array | None) -> Ids:
-        if self.ring.next_id + len(streams) > self.links.due:
-            self.links.catch_up_in_time()
-        return Transitions.append_batch(self, columns, streams, priorities)
-
     def write(
         self, root: Node | None, leaves: Leaves, streams: Any, priorities: Array | None
     ) -> Ids:

@@ -225,10 +225,8 @@ def restored_view(own: View | None, first: SavedView, last: SavedView) -> View |
     if last is None:
         return None
     try:
-        kind: type[View] = [kind for kind in family_tree(View) if kind.__name__ == last["class"]][
-            -1
-        ]
-        return kind(**last["settings"])
+        kinds: list[type[View]] = [k for k in family_tree(View) if k.__name__ == last["class"]]
+        return kinds[-1](**last["settings"])
     except (LookupError, TypeError) as error:
         expected = f"{_as_call(last)}, which the saved buffer had last"
         raise invalid("view", expected, repr(own), "Build the buffer with that view.") from error

@@ -134,9 +134,8 @@ class Storage:
             if self.layout.root is None:
                 self._adopt_fields(theirs, slots[:1])
             leaves = self.fit(*self.layout.batch_leaves(theirs.read(slots)), len(slots))
-            unlike = [
-                f for f in self.layout.fields.values() if not f.is_like(theirs.fields[f.path])
-            ]
+            fields = self.layout.fields.values()
+            unlike = [field for field in fields if not field.is_like(theirs.fields[field.path])]
             if not unlike:
                 break
             for field in unlike:
