@@ -46,7 +46,7 @@ def test_imports_point_one_way():
         for top, *rest in (name.split(".") for name in imports_of(path)):
             if top == "rlparts":
                 assert rest[0] in MAY_IMPORT[layer], path
-            elif layer != "integrations":
+            elif layer != "integrations" and (top, path.name) != ("numba", "kernels.py"):
                 assert top in {*sys.stdlib_module_names, "numpy", "attrs", *FOR_TYPING}, path
 
 
@@ -116,6 +116,16 @@ def test_a_library_that_lacks_a_module_of_its_own_is_not_called_missing(tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ModuleNotFoundError, match="its_missing_dependency"):
         import_extra("installed_library", "extra")
+
+
+def test_without_numba_all_imports_but_a_tree_names_its_extra():
+    program = """import sys
+sys.modules["numba"] = None
+from rlparts import *
+PUCT(), GumbelRule()
+SearchTree([[1]], [0], simulations=1)"""
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert "ModuleNotFoundError: This needs the extra rlparts[search]" in error
 
 
 def test_compression_names_its_extra(monkeypatch):

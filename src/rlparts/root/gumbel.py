@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rlparts.randomness import Seed, to_generator
-from rlparts.root.groups import Groups, OneGroup
 from rlparts.root.legal import (
     BOUNDED,
     LARGE,
@@ -29,6 +28,7 @@ from rlparts.root.legal import (
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
     Array,
+    Shape,
     as_array,
     as_floats,
     check_count,
@@ -43,31 +43,41 @@ _LEAST_LOGIT = -1e300  # Keeps a legal action with a logit of -inf ahead of the 
 _RESTART = "Visit only what next_action gives, starting from zero visits."
 
 
+# The search compiles these three for single numbers.
+
+
+def visits_due(candidates: int, simulations: int, done: int) -> int:
+    """Return the visits that a simulation's action must have had before it, after `done` others."""
+    phases, due = math.ceil(math.log2(max(candidates, 2))), 0
+    while True:
+        rounds = max(1, simulations // (phases * candidates))
+        if done < candidates * rounds:
+            return due + done // candidates
+        done -= candidates * rounds
+        due += rounds
+        candidates = max(2, candidates // 2)
+
+
+def unvisited_q(value: Any, weighted_q: Any, weight: Any, visits: Any) -> Any:
+    """Mix a node's value with the mean Q of its visited actions, weighted by their priors."""
+    mean = weighted_q / np.maximum(weight, LEAST_PRIOR)
+    return mean + (value - mean) / (visits + 1)
+
+
+def logits_per_q(span: Any, most_visits: Any, c_visit: float, c_scale: float) -> Any:
+    """Return the factor that rescales a node's Q, of which the range is `span`, into logits."""
+    return (c_visit + most_visits) * c_scale / np.maximum(span, 1e-8)
+
+
 @lru_cache(maxsize=256)
 def halving_schedule(candidates: int, simulations: int) -> Array:
-    """For each simulation, give the visits that its action must have had before it."""
-    phases = math.ceil(math.log2(max(candidates, 2)))
-    widths: list[int] = []  # How many candidates are visited in each round.
-    planned = 0
-    while planned < simulations:
-        rounds = max(1, simulations // (phases * candidates))
-        widths += [candidates] * rounds
-        planned += candidates * rounds
-        candidates = max(2, candidates // 2)
-    return np.arange(len(widths)).repeat(widths)[:simulations]
+    """Return `visits_due` for each simulation."""
+    return np.array([visits_due(candidates, simulations, done) for done in range(simulations)])
 
 
 @lru_cache(maxsize=8)
-def _even_groups(count: int, size: int) -> Groups:
-    return Groups.of(np.full(count, size))
-
-
-class Candidates(NamedTuple):
-    """The actions that one search may visit. Illegal actions pad a root that has too few."""
-
-    places: Array  # [B, M], into the flattened [B, A], ascending.
-    scores: Floats  # [B, M]: noise plus logit, and -inf at padding.
-    schedule: Array  # [B, simulations], from `halving_schedule`.
+def _all_actions(shape: Shape) -> LegalActions:
+    return LegalActions(np.ones(shape, bool))
 
 
 def draw_candidates(
@@ -75,33 +85,35 @@ def draw_candidates(
     logits: Floats,
     gumbel: ArrayLike | None,
     rng: np.random.Generator,
-    *,
-    simulations: int,
     max_considered: int,
     gumbel_scale: float,
-) -> Candidates:
-    """Sample from the `[L]` logits without replacement, with `gumbel` as the noise if given."""
+) -> tuple[Array, Floats]:
+    """Sample from the `[L]` logits without replacement, with `gumbel` as the noise if given.
+
+    Returns:
+        The `[B, M]` candidates, as ascending indices into the flattened `[B, A]`, and their noise
+        plus logit. Illegal actions, with -inf, pad a root that has too few.
+    """
     if gumbel is None:
         noise = rng.gumbel(size=len(logits))
     else:
         noise = legal.gather("gumbel", gumbel)
         legal.require("gumbel", noise, abs(noise) <= LARGE, BOUNDED)
-    batch, width = legal.shape[:-1], legal.shape[-1]
     scores = np.full(legal.shape, -math.inf)
     scores.ravel()[legal.index] = np.maximum(logits, _LEAST_LOGIT) + gumbel_scale * noise
-    places = _top_places(scores, min(max_considered, width))
-    counts = np.minimum(legal.counts, max_considered).ravel().tolist()
-    schedules = np.array([halving_schedule(count, simulations) for count in counts], np.intp)
-    return Candidates(places, scores.take(places), schedules.reshape(*batch, simulations))
+    if max_considered >= legal.shape[-1]:
+        return np.arange(scores.size).reshape(scores.shape), scores
+    index = _top_indices(scores, max_considered)
+    return index, scores.take(index)
 
 
-def _top_places(scores: Floats, count: int) -> Array:
+def _top_indices(scores: Floats, count: int) -> Array:
     """Return where each root's `count` greatest scores are. A tie goes to the lower action."""
     cutoff = np.partition(scores, -count)[..., -count, None]
     above, level = scores > cutoff, scores == cutoff
     room = count - above.sum(-1, keepdims=True)
-    places = np.flatnonzero(above | (level & (level.cumsum(-1) <= room)))
-    return places.reshape(*scores.shape[:-1], count)
+    index = np.flatnonzero(above | (level & (level.cumsum(-1) <= room)))
+    return index.reshape(*scores.shape[:-1], count)
 
 
 def temper(scores: Floats, logits: Floats, temperature: ArrayLike) -> Floats:
@@ -114,50 +126,35 @@ def temper(scores: Floats, logits: Floats, temperature: ArrayLike) -> Floats:
     return tempered
 
 
-class Gains(NamedTuple):
-    """The logits that Q adds."""
-
-    per_action: Floats  # [E]
-    greatest: Floats  # [N]
-
-
 def q_gains(
-    groups: Groups | OneGroup,
+    listed: LegalActions,
     priors: Floats,
     visits: Floats,
     q_values: Floats,
     values: Floats | float,
-    node_visits: Floats | float,
-    *,
     actions: int,
     c_visit: float,
     c_scale: float,
-) -> Gains:
-    """Return the logits that Q adds to each action, less what it adds to an unvisited one.
-
-    An unvisited action's Q is `(value + n * mean Q) / (n + 1)`, where n is the node's visits and
-    the mean over its visited actions is weighted by their priors. Each node's Q is then rescaled
-    to a range of `(c_visit + most visits) * c_scale`.
+) -> Floats:
+    """Return the `[L]` logits that Q adds to each action, less what it adds to an unvisited one.
 
     Args:
-        groups: The node of each listed action. Unvisited actions need not be listed.
-        priors, visits, q_values: `[E]`. Priors are at least `LEAST_PRIOR`, and Q is finite.
-        values: `[N]`, the network's value of each node.
-        node_visits: `[N]`, n + 1.
-        actions: How many actions a node has, listed or not.
+        listed: The actions to score. Unvisited ones can be left out.
+        priors, visits, q_values: `[L]`. Priors are at least `LEAST_PRIOR`, and Q is finite.
+        values: The network's value of each root.
+        actions: How many actions a root has, listed or not.
         c_visit, c_scale: As for `GumbelRoot`.
     """
     visited = np.sign(visits)
     weights = priors * visited
-    mean = groups.total(weights * q_values) / np.maximum(groups.total(weights), LEAST_PRIOR)
-    gains: Floats = q_values - groups.spread(mean + (values - mean) / node_visits)
+    sums = [listed.reduce(np.add, each) for each in (weights * q_values, weights, visits)]
+    gains: Floats = q_values - listed.spread(unvisited_q(values, *sums))
     gains *= visited
-    high, low = groups.greatest(gains), groups.least(gains)
+    high, low = listed.reduce(np.maximum, gains), listed.reduce(np.minimum, gains)
     # The gain of 0 widens the range wherever an action is not listed.
-    span = np.where(groups.sizes < actions, np.maximum(high, 0) - np.minimum(low, 0), high - low)
-    scale = (c_visit + groups.greatest(visits)) * c_scale / np.maximum(span, 1e-8)
-    gains *= groups.spread(scale)
-    return Gains(gains, high * scale)
+    span = np.where(listed.counts < actions, np.maximum(high, 0) - np.minimum(low, 0), high - low)
+    gains *= listed.spread(logits_per_q(span, listed.reduce(np.maximum, visits), c_visit, c_scale))
+    return gains
 
 
 @attrs.define(init=False, eq=False, repr=False, slots=False)
@@ -221,15 +218,12 @@ class GumbelRoot(Subclassable):
             value = check_shape("value", value, batch)[..., None]
         require("value", value[..., 0], abs(value[..., 0]) <= LARGE, BOUNDED)
         self._value_ = value.copy()
-        self._index_, self._scores_, self._schedule_ = draw_candidates(
-            legal,
-            self._logits_,
-            gumbel,
-            to_generator(seed),
-            simulations=simulations,
-            max_considered=max_considered,
-            gumbel_scale=gumbel_scale,
+        self._index_, self._scores_ = draw_candidates(
+            legal, self._logits_, gumbel, to_generator(seed), max_considered, gumbel_scale
         )
+        counts = np.minimum(legal.counts, max_considered).ravel().tolist()
+        schedules = np.array([halving_schedule(count, simulations) for count in counts], np.intp)
+        self._schedule_ = schedules.reshape(*batch, simulations)
         self._rows_ = np.arange(math.prod(batch)).reshape(batch)[()]
         priors = legal.scatter(np.exp(self._logits_)).take(self._index_)
         self._priors_ = np.maximum(priors, LEAST_PRIOR)
@@ -310,18 +304,15 @@ class GumbelRoot(Subclassable):
         too_large = largest_or_inf(visits) > MAX_VISITS or largest_or_inf(abs(q_values)) > LARGE
         if strays or too_large or (all_visits.dtype.kind == "f" and (visits % 1).any()):
             self._refuse_(as_floats("visits", all_visits), as_floats("q_values", all_q))
-        width, flat = visits.shape[-1], visits.ravel()
-        groups = OneGroup(width) if visits.ndim == 1 else _even_groups(self._value_.size, width)
-        gains, _ = q_gains(
-            groups,
+        gains = q_gains(
+            _all_actions(visits.shape),
             self._priors_.ravel(),
-            flat,
+            visits.ravel(),
             q_values.ravel(),
             self._value_.item() if visits.ndim == 1 else self._value_.ravel(),
-            groups.total(flat) + 1,
-            actions=shape[-1],
-            c_visit=self._c_visit_,
-            c_scale=self._c_scale_,
+            shape[-1],
+            self._c_visit_,
+            self._c_scale_,
         )
         return visits, gains.reshape(visits.shape)
 

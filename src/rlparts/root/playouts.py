@@ -6,6 +6,8 @@ noise included, and ignore whatever stands at an unvisited action.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -44,19 +46,25 @@ def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Fl
     k = check_number("k", k, 0, LARGE)
     visits = as_roots("visits", visits)
     visits = check_visits(visits if visits.dtype == np.int64 else as_floats("visits", visits))
-    priors = check_shape(
-        "priors", as_floats("priors", priors), visits.shape, "It must match visits."
-    )
+    priors = as_floats("priors", priors)
+    check_shape("priors", priors, visits.shape, "It must match visits.")
     if largest_or_inf(priors) > _MAX_PRIOR:
         priors = _check_priors(priors, visits)
-    return owed_visits(visits, priors, sum_actions(visits), k)
-
-
-def owed_visits(visits: Array, priors: Array, totals: Array | float, k: float) -> Floats:
-    """The formula of `forced_playouts`, unchecked. `totals` are the visits of each one's root."""
-    owed: Floats = np.multiply(visits > 0, k * totals, order="C")
-    owed *= priors
+    owed: Floats = squared_owed_visits(priors, sum_actions(visits), k)
+    owed = np.where(visits > 0, owed, 0)
     return np.sqrt(owed, out=owed)
+
+
+# The search compiles these two for single numbers.
+
+
+def squared_owed_visits(prior: Any, total_visits: Any, k: float) -> Any:
+    return k * total_visits * prior
+
+
+def exploration(node_visits: Any, c: float, base: float) -> Any:
+    """Return PUCT's exploration constant, which grows slowly with a node's visits."""
+    return c + np.log((node_visits + base + 1) / base)
 
 
 def prune_visits(

@@ -23,6 +23,9 @@ _MOVED = {
         "encoding": "saving.state",
         "pickling": "saving.older_formats",
     },
+    "rlparts.search": dict.fromkeys(
+        ("rule", "puct", "gumbel", "selection", "forest", "states"), "search.saving"
+    ),
     "rlparts.integrations.gymnasium": {
         "autoreset": "saving.older_formats",
         "single": "integrations.gymnasium.recorder",

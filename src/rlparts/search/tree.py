@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import html
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
@@ -10,156 +12,150 @@ from numpy.typing import ArrayLike, NDArray
 
 from rlparts.randomness import Seed, to_generator
 from rlparts.root.gumbel import MAX_SIMULATIONS
-from rlparts.root.legal import Floats
+from rlparts.root.legal import Floats, LegalActions
 from rlparts.root.mixer import RootNoiseMixer
-from rlparts.search.checks import (
-    LegalEdges,
-    check_outcomes,
-    check_values,
-    legal_priors,
-    one_per_root,
-    require_roots,
-)
-from rlparts.search.forest import NO_NODE, Forest, Places
-from rlparts.search.puct import PUCT
-from rlparts.search.rule import FIXED, Rule
-from rlparts.search.selection import Selection
-from rlparts.search.states import States
+from rlparts.search import saving
+from rlparts.search.rules import PUCT, GumbelRule, Nodes, Rule, draw_actions, load
 from rlparts.subclassing import Subclassable
 from rlparts.validation import (
+    Array,
+    State,
     as_array,
     as_integers,
     as_mask,
     check_count,
     check_instance,
     check_shape,
+    checked,
+    describe,
     invalid,
 )
 
-_DEFAULT_RULE = PUCT()
+if TYPE_CHECKING:
+    from rlparts.search.search import Search
 
-
-class _Interrupted:
-    """Stands in for a search that Ctrl-C left with half a simulation counted."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise invalid("tree", "a whole search", "one that Ctrl-C interrupted", "Build a new tree.")
-
-
-_INTERRUPTED: Any = _Interrupted()
-
-
-def _check_mixer(mixer: RootNoiseMixer | None) -> RootNoiseMixer | None:
-    return None if mixer is None else check_instance("mixer", mixer, RootNoiseMixer)
-
-
-def _check_rule(rule: Rule) -> Rule:
-    return check_instance("rule", rule, Rule)
+_DEFAULT: Any = attrs.NOTHING  # A setting that is left out takes its default from the class.
+_NO_PRIORS = np.zeros((0, 0))
+_BRANCHES = 5  # That `describe` shows of each node.
 
 
 @attrs.define(init=False, slots=False, eq=False, repr=False)
 class SearchTree(Subclassable):
     """A batch of B Monte Carlo search trees. The loop, the game and the network stay yours.
 
-    Call `select` and `expand` in turn, `simulations` times, and then read `policy` and `move`.
-    An edge's return is `reward + discount * value`, and each value is from the side of the player
-    to move. A call that raises leaves the search as it was.
+    Call `select` and `expand` in turn while `remaining`, and then read `policy` and `move`. An
+    edge's return is `reward + discount * value`, and each value is from the side of the player to
+    move. After an error or a Ctrl-C, a call has been made whole or not at all. It needs the extra
+    `rlparts[search]`.
 
     Args:
         priors: `[B, A]` weights of the roots' actions, at any scale.
-        values: `[B]` or `[B, 1]`, the network's value of each root.
-        simulations: The budget of each search.
+        values: `[B]` or `[B, 1]`, the network's value of each root. With `players`, `[B, P]`.
+        simulations: The budget, from 1 to 10 million: one number, or `[B]`.
         legal_mask: `[B, A]`. If it is left out, every action is legal.
         states: What `select` should give back for the roots: a list of B objects, or any nest of
             `[B, ...]` arrays or tensors. Objects are never copied; tensors stay on their device.
-        mixer: Its `explore` is applied once to each root's own priors. It can be assigned, and
-            then takes effect at the next `advance`.
-        rule: `PUCT`, `GumbelRule`, or your own `Rule`.
+        chance: `[B]`, the roots at which chance moves. Their priors are probabilities of outcomes.
+        players: `[B]`, who moves at each root, as a column of `values`. Leave it out for one
+            player, or for two whose returns sum to 0.
+        explore: Whether the mixer's noise goes to the roots: one flag, or `[B]`.
+        mixer: Its `explore` is applied once to each root's own priors. The default is None. It can
+            be assigned, and then takes effect at the next `advance` or `replace`.
+        rule: `PUCT()` by default, a `GumbelRule`, or your own `Rule`.
         seed: An integer, `SeedSequence` or `Generator`, for the attribute `rng`, which draws the
-            moves and the rule's noise. Pass one `Generator` to all of the trees of a run: the
-            same integer draws the same numbers again.
+            moves, the order of equal actions and the rule's noise. Pass one `Generator` to all of
+            the trees of a run: the same integer draws the same numbers again.
 
     Raises:
-        ValidationError: A value is NaN or infinite; a root has no legal action, or no weight on
-            one; a legal prior is negative or not finite; shapes differ; the tree does not fit in
-            memory. The message names the root.
+        ValidationError: A value is NaN or above 1e100 in size; a root has no legal action, or no
+            weight on one; a legal prior is negative or not finite; shapes differ; the tree does not
+            fit in memory. The message names the root.
+        ImportError: Numba is missing.
     """
 
-    mixer: RootNoiseMixer | None = attrs.field(default=None, converter=_check_mixer)
-    rule: Rule = attrs.field(default=_DEFAULT_RULE, converter=_check_rule, on_setattr=FIXED)
+    mixer: RootNoiseMixer | None = attrs.field(
+        default=None, **checked(check_instance, "mixer", RootNoiseMixer, optional=True)
+    )
+    rule: Rule = attrs.field(default=PUCT(), **checked(check_instance, "rule", Rule, fixed=True))
     rng: np.random.Generator = attrs.field(default=None, alias="seed", converter=to_generator)
-    _selection_: Selection = attrs.field(init=False)
-    _states_: States = attrs.field(init=False)
+    _search_: Search = attrs.field(init=False)
 
     def __init__(
         self,
         priors: ArrayLike,
         values: ArrayLike,
         *,
-        simulations: int,
+        simulations: ArrayLike,
         legal_mask: ArrayLike | None = None,
         states: Any = None,
-        mixer: RootNoiseMixer | None = None,
-        rule: Rule = _DEFAULT_RULE,
-        seed: Seed = None,
+        chance: ArrayLike | None = None,
+        players: ArrayLike | None = None,
+        explore: ArrayLike = True,
+        mixer: RootNoiseMixer | None = _DEFAULT,
+        rule: Rule = _DEFAULT,
+        seed: Seed = _DEFAULT,
     ) -> None:
-        # A setting that is left out takes its default from the class, which may be a subclass.
-        given: dict[str, Any] = {"mixer": mixer, "rule": rule, "seed": seed}
-        chosen = {k: v for k, v in given.items() if v is not None and v is not _DEFAULT_RULE}
-        self.__attrs_init__(**chosen)
-        simulations = check_count("simulations", simulations, 1, MAX_SIMULATIONS)
-        priors = as_array("priors", priors)
+        settings: State = {"mixer": mixer, "rule": rule, "seed": seed}
+        self.__attrs_init__(**{k: v for k, v in settings.items() if v is not _DEFAULT})
+        priors, values = as_array("priors", priors), as_array("values", values)
         if priors.ndim != 2 or not priors.shape[1]:
             remedy = "For one root, add a leading axis."
             raise invalid("priors", "shape (B, A)", f"shape {priors.shape}", remedy)
-        roots, actions = priors.shape
-        values = one_per_root("values", values, roots).astype(np.float64)
-        check_values(values)
-        legal, shares = legal_priors(priors, legal_mask, np.arange(0), self._lenient_())
-
-        capacity, width = roots * (simulations + 1), int(legal.counts.max(initial=1))
-        forest = Forest(roots, actions, width, nodes=capacity, edges=2 * (capacity + roots))
-        forest.stage(legal, shares)
-        self._states_ = States.of_roots(states, roots, capacity)
-        self._selection_ = self._start_(forest, forest.add_roots(values), simulations)
+        if players is not None and (values.ndim != 2 or not values.shape[1]):
+            raise invalid("values", "shape (B, P), with `players`", f"shape {values.shape}")
+        count, actions = priors.shape
+        budgets = _budgets(simulations, count)
+        columns = None if players is None else values.shape[1]
+        edges = priors.size
+        if legal_mask is not None:
+            legal_mask = as_mask("legal_mask", legal_mask)
+            edges = int(np.count_nonzero(legal_mask))
+        search = load("search").Search.blank(self.rule, actions, columns, states, budgets, edges)
+        roots, answers = np.arange(count), (priors, values, legal_mask, states, chance, players)
+        search.plant(roots, self._is_lenient_(), *answers)
+        self._start_(search, roots, budgets, _flags("explore", explore, count))
 
     def __len__(self) -> int:
-        """Give B, the number of roots."""
-        return self._selection_.forest.roots
+        """Return B, the number of roots."""
+        return len(self._search_.trees.roots)
 
     def __repr__(self) -> str:
-        if isinstance(self._selection_, _Interrupted):
-            return f"<{type(self).__name__}, interrupted>"
         budget = f"{self.remaining} of {self.simulations} simulations left"
         return f"<{type(self).__name__} of {len(self)} roots, {budget}, {self.rule!r}>"
 
     def __copy__(self) -> SearchTree:
         raise TypeError("Two trees cannot share their nodes. Use copy.deepcopy.")
 
-    def select(self) -> tuple[Any, NDArray[np.intp]]:
-        """Go down each tree to an edge that is unvisited, or that leads to the game's end.
+    # Simulations
+
+    def select(self, leaves: int = 1) -> tuple[Any, NDArray[np.int64]]:
+        """Go down each tree that has budget left, to an edge that is unvisited or ends the game.
+
+        Until `expand`, another call gives the same again. `selected` has the root of each row.
+
+        Args:
+            leaves: The most rows for each root. Each is one simulation, and counts as a loss until
+                it is answered. No new edge comes twice, so a small tree may give fewer.
 
         Returns:
-            The states of the nodes that those edges leave, in the form in which they were given,
-            and the `[B]` actions. Objects are the tree's own: clone one before you change it.
-            Until `expand`, another call gives the same again.
+            For N rows, by ascending root: the states of the nodes that those edges leave, in the
+            form in which they were given, and the `[N]` actions. Objects are the tree's own: clone
+            one before you change it.
 
         Raises:
-            ValidationError: The budget is spent, or a rule gave NaN or a wrong shape.
+            ValidationError: Every budget is spent, or a rule gave NaN or a wrong shape.
         """
-        selection = self._selection_
-        if not selection.remaining:
-            expected = f"at most simulations={selection.simulations} calls"
-            remedy = "Call advance, or build a new tree."
-            raise invalid("select", expected, "a spent budget at every root", remedy)
-        try:
-            leaves, edges = selection.descend()[-1], selection.forest.edges
-        except KeyboardInterrupt:
-            self._selection_ = _INTERRUPTED
-            raise
-        return self._states_.read(edges.parent[leaves]), edges.action[leaves]
+        if type(leaves) is not int or not 0 < leaves <= MAX_SIMULATIONS:
+            leaves = check_count("leaves", leaves, 1, MAX_SIMULATIONS)
+        search = self._search_
+        if not search.has_room_for(leaves):
+            if len(self) and not self.remaining:
+                expected = f"at most simulations={self.simulations} calls"
+                remedy = "Call advance, or build a new tree."
+                raise invalid("select", expected, "a spent budget at every root", remedy)
+            rows = int(np.minimum(search.trees.roots["remaining"], leaves).sum())
+            search = self._search_ = search.with_room(rows)
+        return search.select(leaves)
 
     def expand(
         self,
@@ -170,50 +166,55 @@ class SearchTree(Subclassable):
         discounts: ArrayLike | None = None,
         legal_mask: ArrayLike | None = None,
         states: Any = None,
+        chance: ArrayLike | None = None,
+        players: ArrayLike | None = None,
     ) -> None:
-        """Add the nodes that the selected edges lead to, and back their values up to the roots.
+        """Add the nodes that the N selected edges lead to, and back their values up to the roots.
 
-        At a game's end, `priors`, `values` and `legal_mask` are ignored. An edge that once had a
-        discount of 0 stays an end, and its Q is the mean of the rewards given for it.
+        At a game's end, only `rewards` and `states` are read. Such an edge stays an end, and its Q
+        is the mean of the rewards given for it.
 
         Args:
-            priors: `[B, A]` weights of the new nodes' actions, at any scale.
-            values: `[B]` or `[B, 1]`, for the player to move at the new nodes.
-            rewards: `[B]` or a number, for the player who took the edge. The default is 0.
-            discounts: `[B]` or a number, from -1 to 1. It is negative where the opponent moves
-                next, and 0 at the game's end. The default is 1.
-            legal_mask: `[B, A]`. If it is left out, every action is legal.
+            priors: `[N, A]` weights of the new nodes' actions, at any scale.
+            values: `[N]` or `[N, 1]`, for the player to move at the new nodes, or `[N, P]`.
+            rewards: `[N]` or a number, for the player who took the edge, or `[N, P]`. The default
+                is 0.
+            discounts: `[N]` or a number, from -1 to 1. It is 0 at the game's end and, without
+                `players`, negative where the opponent moves next. The default is 1.
+            legal_mask: `[N, A]`. If it is left out, every action is legal.
             states: The new nodes' states, in the form of the roots'.
+            chance: `[N]`, the new nodes at which chance moves.
+            players: `[N]`, who moves at each, if the roots had `players`. Where chance moves, it is
+                ignored, and Q is for the player who moved last.
 
         Raises:
-            ValidationError: No `select` came first; the input is bad, as for the constructor.
+            ValidationError: No `select` came first; an edge that ended the game now goes on; the
+                states cannot be stored exactly; the input is bad, as for the constructor.
         """
-        path, forest = self._selection_.path, self._selection_.forest
-        if path is None:
-            raise invalid("expand", "a call to select first", "no selected edge at any root")
-        priors = check_shape("priors", as_array("priors", priors), (forest.roots, forest.actions))
-        found = check_outcomes(values, rewards, discounts, forest.edges.visits[path[-1]] == 0)
-        if legal_mask is not None or not forest.stage_all_legal(priors, found.ends):
-            forest.stage(*legal_priors(priors, legal_mask, found.ends, self._lenient_()))
-        self._states_.write(forest.node_count, forest.roots, states)
-        try:
-            self._selection_.record(path, found)
-        except KeyboardInterrupt:
-            self._selection_ = _INTERRUPTED
-            raise
+        answers = priors, values, legal_mask, states, chance, players, rewards, discounts
+        self._search_.expand(self._is_lenient_(), *answers)
+
+    # Results
 
     def policy(self) -> Floats:
-        """Give the rule's training target: `[B, A]` probabilities, exactly 0 at illegal actions.
+        """Return the rule's training target: `[B, A]` probabilities, exactly 0 at illegal actions.
+
+        Where chance moves, those are the probabilities of the outcomes.
 
         Raises:
-            ValidationError: The rule goes by visits, and there are none yet.
+            ValidationError: The rule goes by visits, and a root has none yet.
         """
-        roots, name = self._selection_.roots(), f"{type(self.rule).__name__}.policy"
-        legal = LegalEdges(roots.legal_mask)
-        return legal.scatter(legal.normalize(name, legal.gather(name, self.rule.policy(roots))))
+        roots, outcomes = self._roots_to_play_()
+        name, legal = f"{type(self.rule).__name__}.policy", LegalActions(roots.legal_mask)
+        policy: Any = self.rule.policy(roots)
+        if type(self.rule).policy not in (PUCT.policy, GumbelRule.policy):
+            policy = legal.scatter(legal.normalize(name, legal.gather(name, policy)))
+        if outcomes is not None:
+            policy = np.where(outcomes.any(1, keepdims=True), outcomes, policy)
+        return policy  # type: ignore[no-any-return]
 
     def move(self, temperature: ArrayLike = 1) -> NDArray[np.int64]:
-        """Draw the `[B]` actions to play.
+        """Draw the `[B]` actions to play. Where chance moves, it draws an outcome.
 
         Args:
             temperature: 0 or more: a number, or `[B]`. `PUCT` draws in proportion to
@@ -223,97 +224,277 @@ class SearchTree(Subclassable):
         Raises:
             ValidationError: A temperature is out of range, or as for `policy`.
         """
-        roots, name = self._selection_.roots(), f"{type(self.rule).__name__}.move"
-        legal = roots.legal_mask.copy()
+        roots, outcomes = self._roots_to_play_()
+        name, legal = f"{type(self.rule).__name__}.move", roots.legal_mask.copy()
         moves = as_integers(name, self.rule.move(roots, temperature, self.rng))
-        check_shape(name, moves, (len(self),))
+        moves = check_shape(name, moves, (len(self),)).copy()
+        if outcomes is not None:
+            at_chance = outcomes.any(1)
+            moves[at_chance] = draw_actions(outcomes[at_chance], self.rng)
         chosen = moves[:, None] == np.arange(legal.shape[1])
-        require_roots(name, (chosen & legal).any(1), "a legal action", moves)
+        _require_roots(name, (chosen & legal).any(1), "a legal action", moves)
         return moves
 
+    def _roots_to_play_(self) -> tuple[Nodes, Floats | None]:
+        """Return the roots and, if chance moves at any, its `[B, A]` probabilities, else 0."""
+        roots, at_chance = self._search_.roots(), self._search_.at_roots("is_chance")
+        if not np.count_nonzero(at_chance):
+            return roots, None
+        outcomes = np.where(at_chance[:, None], roots.priors, 0)
+        roots.visits[:] += outcomes  # So that a rule finds visits there too.
+        return roots, outcomes
+
+    # New roots
+
     def advance(
-        self, actions: ArrayLike, keep: ArrayLike | None = None, *, simulations: int | None = None
+        self,
+        actions: ArrayLike,
+        keep: ArrayLike | None = None,
+        *,
+        simulations: ArrayLike | None = None,
+        explore: ArrayLike = True,
     ) -> None:
-        """Play `actions`: their nodes become the roots, with their subtrees and fresh noise.
+        """Play `actions`: their nodes become the roots, with their subtrees and a new budget.
+
+        It drops a selection that has not been answered.
 
         Args:
-            actions: `[B]`. Those of the games that are not kept are ignored.
+            actions: `[B]`. A root whose action is -1 stays as it is, with its budget and its noise.
             keep: `[B]`, a mask of the games that go on. They stay in order, and B shrinks.
-            simulations: The new budget, if it should differ from the last.
+            simulations: The new budget: one number, or `[B]`. By default each root has its last.
+            explore: Whether the mixer's noise goes to the new roots: one flag, or `[B]`.
 
         Raises:
             ValidationError: A kept game's action is unvisited, or ends the game.
         """
-        old, roots = self._selection_.forest, len(self)
-        budget = self.simulations if simulations is None else simulations
-        budget = check_count("simulations", budget, 1, MAX_SIMULATIONS)
-        actions = check_shape("actions", as_integers("actions", actions), (roots,))
-        keep = np.ones(roots, bool) if keep is None else as_mask("keep", keep, (roots,))
-        tops = old.find(old.root_ids, actions)
-        visited = (tops >= 0) & (old.edges.visits[tops] > 0)
-        remedy = "Build a new tree for a move that the search did not try."
-        require_roots("actions", visited | ~keep, "a visited action", actions, remedy)
-        goes_on, remedy = old.edges.child[tops] != NO_NODE, "Leave that game out of keep."
-        require_roots("actions", goes_on | ~keep, "one that does not end the game", actions, remedy)
+        search, count = self._search_, len(self)
+        actions = check_shape("actions", as_integers("actions", actions), (count,))
+        keep = np.ones(count, bool) if keep is None else as_mask("keep", keep, (count,))
+        moved, explore = keep & (actions != -1), _flags("explore", explore, count)
+        last = search.trees.roots["simulations"]
+        budgets = _budgets(last if simulations is None else simulations, count, moved)
+        children = search.children(search.trees.roots["node"], actions)
+        remedy = "Use `replace` for a move that the search did not try."
+        _require_roots("actions", (children >= 0) | ~moved, "a visited action", actions, remedy)
+        goes_on = search.trees.nodes["edge_count"][children] > 0
+        expected = "one that does not end the game"
+        remedy = "Leave that game out of keep, or pass -1 and `replace` it."
+        _require_roots("actions", goes_on | ~moved, expected, actions, remedy)
 
-        forest, everywhere, old_nodes = old.subtrees(tops[keep], budget)
-        states = self._states_.resized(len(forest.nodes.opened), old_nodes)
-        self._selection_, self._states_ = self._start_(forest, everywhere, budget), states
+        search = search.without_selection()
+        search.trees.roots["node"][moved] = children[moved]
+        if not keep.all():
+            search.keep(keep, has_plan=(keep & ~moved).any())
+        self._start_(search, np.flatnonzero(moved[keep]), budgets[moved], explore[moved])
 
-    @property
-    def visits(self) -> NDArray[np.int64]:
-        """`[B, A]`: how often each root's actions were taken, with those that `advance` kept."""
-        forest = self._selection_.forest
-        return forest.by_action(forest.root_ids, forest.edges.visits).astype(np.int64)
+    def replace(
+        self,
+        roots: ArrayLike,
+        priors: ArrayLike,
+        values: ArrayLike,
+        *,
+        simulations: ArrayLike | None = None,
+        legal_mask: ArrayLike | None = None,
+        states: Any = None,
+        chance: ArrayLike | None = None,
+        players: ArrayLike | None = None,
+        explore: ArrayLike = True,
+    ) -> None:
+        """Start afresh at n of the roots: for a new game, or a move that was not searched.
 
-    @property
-    def q_values(self) -> Floats:
-        """`[B, A]`: each action's mean return for the root's player, and 0 if it is unvisited."""
-        forest = self._selection_.forest
-        return forest.by_action(forest.root_ids, forest.edges.q)
+        The other roots keep their trees. It drops a selection that has not been answered, unless n
+        is 0. Each argument but the first is as in the constructor, with n rows.
 
-    @property
-    def value(self) -> Floats:
-        """`[B]`: the mean of each root's own value and of the return of each simulation."""
-        edges = self._selection_.forest.edges
-        return edges.below[: len(self)] / edges.visits[: len(self)]
+        Args:
+            roots: A `[B]` mask of booleans, or n different indices.
+            simulations: By default each root has its last budget.
 
-    @property
-    def priors(self) -> Floats:
-        """`[B, A]`: the probabilities that the roots are searched with, noise included."""
-        forest = self._selection_.forest
-        return forest.priors_of(forest.root_ids)[0]
+        Raises:
+            ValidationError: An index is out of range or repeated, or as for the constructor.
+        """
+        roots = self._indices_(roots)
+        if not len(roots) and not len(as_array("priors", priors)):
+            return
+        last = self._search_.trees.roots["simulations"][roots]
+        budgets = _budgets(last if simulations is None else simulations, len(roots))
+        explore = _flags("explore", explore, len(roots))
+        self._search_ = self._search_.with_room(2 * len(roots))
+        search = self._search_.without_selection()
+        answers = priors, values, legal_mask, states, chance, players
+        search.plant(roots, self._is_lenient_(), *answers)
+        order = roots.argsort()
+        self._start_(search, roots[order], budgets[order], explore[order])
 
-    @property
-    def states(self) -> Any:
-        """The states of the roots, in the form in which they were given."""
-        return self._states_.read(self._selection_.forest.root_ids)
+    def _indices_(self, roots: ArrayLike) -> Array:
+        array = as_array("roots", roots)
+        if array.dtype == bool:
+            return np.flatnonzero(check_shape("roots", array, (len(self),)))
+        array = as_integers("roots", array).copy()
+        if len(np.unique(array)) < len(array) or ((array < 0) | (array >= len(self))).any():
+            expected = f"a mask of booleans, or different indices below {len(self)}"
+            raise invalid("roots", expected, describe(array.tolist()))
+        return array
 
-    @property
-    def simulations(self) -> int:
-        """The budget of this search."""
-        return self._selection_.simulations
-
-    @property
-    def remaining(self) -> int:
-        """How many simulations of the budget are left."""
-        return self._selection_.remaining
-
-    def _lenient_(self) -> bool:
+    def _is_lenient_(self) -> bool:
         return self.mixer is not None and self.mixer.on_zero_mass == "uniform"
 
-    def _start_(self, forest: Forest, everywhere: Places, budget: int) -> Selection:
-        """Mix noise into the roots of a forest that is not in use yet, and begin its search."""
+    def _start_(self, search: Search, roots: Array, budgets: Array, explore: Array) -> None:
+        """Mix noise into these roots of a search that is set aside, begin it, and publish it."""
         generators = [self.rng] if self.mixer is None else [self.rng, self.mixer.rng]
         before = [rng.bit_generator.state for rng in generators]
         try:
-            if self.mixer is not None and forest.roots:
-                priors, mask = forest.priors_of(forest.root_ids)
-                legal, name = LegalEdges(mask), "mixer.explore"
-                mixed = legal.gather(name, self.mixer.explore(priors, mask))
-                forest.set_root_priors(legal.scatter(legal.normalize(name, mixed)))
-            return Selection(forest, everywhere, self.rule, budget, self.rng)
+            priors = _NO_PRIORS
+            if self.mixer is not None:
+                noisy = explore & (search.at_roots("is_chance")[roots] == 0)
+                nodes, name = search.roots(roots), "mixer.explore"
+                priors, mask = nodes.priors, nodes.legal_mask[noisy]
+                if len(mask):
+                    legal = LegalActions(mask)
+                    mixed = legal.gather(name, self.mixer.explore(priors[noisy], mask))
+                    priors[noisy] = legal.scatter(legal.normalize(name, mixed))
+            search.start(roots, budgets, priors, self.rng)
         except BaseException:
             for rng, state in zip(generators, before, strict=True):
                 rng.bit_generator.state = state
             raise
+        self._search_ = search
+
+    # Looking inside. Rows that await `expand` do not count here.
+
+    @property
+    def visits(self) -> NDArray[np.int64]:
+        """`[B, A]`: how often each root's actions were taken, with those that `advance` kept."""
+        return self._search_.roots().visits.astype(np.int64)
+
+    @property
+    def q_values(self) -> Floats:
+        """`[B, A]`: each action's mean return for the root's player, and 0 if it is unvisited."""
+        return self._search_.roots().q_values.copy()
+
+    @property
+    def value(self) -> Floats:
+        """`[B]`: the mean of each root's own value and of the return of each simulation."""
+        return self._search_.at_roots("value_sum") / self._search_.at_roots("visits")
+
+    @property
+    def priors(self) -> Floats:
+        """`[B, A]`: the probabilities that the roots are searched with, noise included."""
+        return self._search_.roots().priors.copy()
+
+    @property
+    def states(self) -> Any:
+        """The states of the roots, in the form in which they were given."""
+        return self._search_.states.read(self._search_.at_roots("state").astype(np.intp))
+
+    @property
+    def simulations(self) -> int:
+        """The greatest budget of any root."""
+        return int(self._search_.trees.roots["simulations"].max(initial=0))
+
+    @property
+    def remaining(self) -> int:
+        """The most simulations that any root has left."""
+        return self._search_.remaining
+
+    @property
+    def finished(self) -> NDArray[np.bool_]:
+        """`[B]`: the roots whose budget is spent."""
+        finished: NDArray[np.bool_] = self._search_.trees.roots["remaining"] == 0
+        return finished
+
+    @property
+    def selected(self) -> NDArray[np.int64]:
+        """`[N]`: the root of each row that awaits `expand`."""
+        return self._search_.selected()
+
+    def _root_node_(self, root: int) -> int:
+        return int(self._search_.trees.roots["node"][check_count("root", root, 0, len(self) - 1)])
+
+    def node(self, root: int = 0, path: Sequence[int] | Array = ()) -> Nodes:
+        """Return, as `Nodes` of one row, the node that these actions lead to from a root.
+
+        Raises:
+            ValidationError: An action on the path is unvisited, or ends the game.
+        """
+        search = self._search_
+        at, actions = np.array([self._root_node_(root)]), as_integers("path", path)
+        for depth, action in enumerate(actions):
+            at = search.children(at, action[None])
+            if at[0] < 0 or not search.trees.nodes["edge_count"][at[0]]:
+                expected = "visited actions that do not end the game"
+                raise invalid("path", expected, f"{action} at depth {depth} of root {root}")
+        return search.node(root, at.item(), len(actions))
+
+    def best_line(self, root: int = 0) -> list[int]:
+        """Return the most visited actions, from a root down. A tie goes to the greater Q."""
+        at, line = self._root_node_(root), list[int]()
+        while True:
+            branches = self._search_.branches(at)
+            if not branches:
+                return line
+            line.append(branches[0].action)
+            at = branches[0].child
+
+    def describe(
+        self,
+        root: int = 0,
+        depth: int = 2,
+        names: Sequence[str] | Mapping[int, str] | Callable[[int], str] | None = None,
+    ) -> str:
+        """Return a root's most visited branches as text: action, visits, Q and prior.
+
+        Args:
+            depth: How many levels to show, each with at most five actions of a node.
+            names: What to call the actions: a list, a mapping or a function.
+        """
+        name_of: Any = str if names is None else getattr(names, "__getitem__", names)
+        levels, rows = check_count("depth", depth, 1, 100), [("action", "visits", "Q", "prior")]
+
+        def add_rows(at: int, level: int) -> None:
+            for action, child, visits, q, prior in self._search_.branches(at)[:_BRANCHES]:
+                name = f"{'  ' * level}{name_of(action)}"
+                rows.append((name, f"{visits:,}", f"{q:.3f}", f"{prior:.3f}"))
+                if level + 1 < levels:
+                    add_rows(child, level + 1)
+
+        add_rows(self._root_node_(root), 0)
+        width = max(len(row[0]) for row in rows)
+        lines = [f"{name:{width}}  {n:>7}  {q:>7}  {prior:>6}" for name, n, q, prior in rows]
+        return "\n".join([f"root {root}, value {self.value[int(root)]:.3f}", *lines])
+
+    def _repr_html_(self) -> str:
+        text = f"{self!r}\n{self.describe()}" if len(self) else repr(self)
+        return f"<pre>{html.escape(text)}</pre>"
+
+    # Pickles
+
+    def __getstate__(self) -> State:
+        return super().__getstate__() | {"_search_": self._search_.checkpoint_state()}
+
+    def __setstate__(self, state: State) -> None:
+        state = saving.upgraded(state)
+        super().__setstate__(state)
+        self._search_ = load("search").Search.restored(self.rule, state["_search_"])
+
+
+def _require_roots(name: str, ok: Array, expected: str, got: Array, remedy: str = "") -> None:
+    """Refuse the `[B]` values `got`, unless each is `ok`."""
+    if not ok.all():
+        raise invalid(name, expected, f"{got[ok.argmin()]} at root {ok.argmin()}", remedy)
+
+
+def _budgets(simulations: ArrayLike, count: int, needed: Array | None = None) -> Array:
+    """Accept one budget, or `count` of them, of which only the `needed` ones are checked."""
+    if not isinstance(simulations, list | tuple | range) and not getattr(simulations, "ndim", 0):
+        return np.full(count, check_count("simulations", simulations, 1, MAX_SIMULATIONS))
+    budgets = check_shape("simulations", as_integers("simulations", simulations), (count,))
+    ok = (budgets >= 1) & (budgets <= MAX_SIMULATIONS)
+    expected = f"whole numbers from 1 to {MAX_SIMULATIONS}"
+    _require_roots("simulations", ok if needed is None else ok | ~needed, expected, budgets)
+    return budgets
+
+
+def _flags(name: str, flags: ArrayLike, count: int) -> Array:
+    """Accept one flag, or `count` of them."""
+    mask = as_mask(name, flags)
+    return check_shape(name, mask, (count,)) if mask.ndim else np.full(count, mask)
