@@ -6,6 +6,7 @@ LightZero's trees import alone: `pip install --no-deps LightZero`.
 import gc
 import importlib.machinery
 import importlib.util
+import math
 import runpy
 import time
 import tracemalloc
@@ -16,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlparts import PUCT, GumbelRule, RootNoiseMixer, SearchTree
-from tests.benchmarks.harness import Row, benchmark, compare, load, seconds_per_call
+from tests.benchmarks.harness import Row, benchmark, compare, load, per_call, seconds_per_call
 
 STATES, DISCOUNT = 4096, 0.997
 
@@ -40,21 +41,56 @@ def random_table(actions):
     return Table(successors, logits, priors, values, rewards / 10)
 
 
-def ours(rule, table, roots, simulations):
+def ours(rule, table, roots, simulations, leaves=1):
     options = {"rule": PUCT() if rule == "PUCT" else GumbelRule(), "seed": np.random.default_rng(0)}
-    discounts = np.full(roots, DISCOUNT, np.float32)
 
     def search():
         states = np.arange(roots, dtype=np.int32)
         priors, values = table.priors[states], table.values[states]
         tree = SearchTree(priors, values, simulations=simulations, states=states, **options)
-        for _ in range(simulations):
-            states, actions = tree.select()
+        while tree.remaining:
+            states, actions = tree.select(leaves)
             states = table.successors[states, actions]
             priors, values = table.priors.take(states, 0), table.values.take(states)
             rewards = table.rewards.take(states)
-            tree.expand(priors, values, rewards=rewards, discounts=discounts, states=states)
+            tree.expand(priors, values, rewards=rewards, discounts=DISCOUNT, states=states)
         return tree.policy()
+
+    return search
+
+
+def python_dicts(table, simulations):
+    """The tree that people write for one game: MuZero's rule, on a dict for each node."""
+
+    def new_node(state):
+        priors = table.priors[state].tolist()
+        edges = [{"prior": prior, "visits": 0, "q": 0.0, "child": None} for prior in priors]
+        return {"state": state, "visits": 1, "edges": edges, "reward": table.rewards.item(state)}
+
+    def search():
+        root, low, high = new_node(0), math.inf, -math.inf
+        for _ in range(simulations):
+            node, path, span = root, [], max(high - low, 1e-8)
+            while node:
+                visits, best = node["visits"], -math.inf
+                weight = math.sqrt(visits) * (1.25 + math.log((visits + 19653) / 19652))
+                for each, edge in enumerate(node["edges"]):
+                    q = (edge["q"] - low) / span if edge["visits"] else 0
+                    score = q + weight * edge["prior"] / (1 + edge["visits"])
+                    if score > best:
+                        best, action = score, each
+                parent, edge = node, node["edges"][action]
+                path.append((node, edge))
+                node = edge["child"]
+            state = table.successors.item(parent["state"], action)
+            edge["child"], value = new_node(state), table.values.item(state)
+            for node, edge in reversed(path):
+                value = edge["child"]["reward"] + DISCOUNT * value
+                node["visits"] += 1
+                edge["visits"] += 1
+                edge["q"] += (value - edge["q"]) / edge["visits"]
+                low, high = min(low, edge["q"]), max(high, edge["q"])
+        return [edge["visits"] for edge in root["edges"]]
 
     return search
 
@@ -130,34 +166,44 @@ PEERS = {"LightZero": lightzero, "mctx": mctx_jitted}
 LONG_SEARCH = 1e6  # A peer that takes more µs than this is timed only once.
 
 
-def searches(rule, roots, actions, simulations):
+def searches(rule, roots, actions, simulations, leaves=1):
     """Time whole searches, and give the time of one simulation of the batch."""
     settings = rule, random_table(actions), roots, simulations
     label = f"{rule} search, {roots} × {actions} actions, one of {simulations} simulations"
+    label += f", {leaves} leaves a call" if leaves > 1 else ""
     calls = load(PEERS, *settings)
     gc.disable()
     once = {name: seconds_per_call(call, 1) * 1e6 for name, call in calls.items()}
     gc.enable()
     quick = {name: call for name, call in calls.items() if once[name] < LONG_SEARCH}
-    row = compare(label, ours(*settings), quick, rounds=5)
-    peers = {name: taken / simulations for name, taken in (once | row.peers).items()}
-    return row._replace(ours=row.ours / simulations, peers=peers)
+    row = compare(label, ours(*settings, leaves), quick, rounds=5)
+    return per_call(row._replace(peers=once | row.peers), simulations)
 
 
 @benchmark
-def batches():
-    for rule in "PUCT", "Gumbel":
-        for roots, actions in (256, 7), (64, 82), (64, 362):
-            for simulations in 50, 400:
-                yield searches(rule, roots, actions, simulations)
+def puct():
+    for simulations in 50, 400:
+        yield searches("PUCT", 1, 7, simulations, leaves=16)
+        for roots, actions in (1, 7), (1, 362), (16, 7), (256, 7), (64, 82):
+            yield searches("PUCT", roots, actions, simulations)
+    yield searches("PUCT", 64, 362, 50)
 
 
 @benchmark
-def few_roots():
-    for rule in "PUCT", "Gumbel":
-        for roots in 1, 16:
-            for actions in 7, 362:
-                yield searches(rule, roots, actions, 50)
+def gumbel():
+    for simulations in 50, 400:
+        for roots, actions in (1, 7), (16, 7), (256, 7), (64, 82):
+            yield searches("Gumbel", roots, actions, simulations)
+
+
+@benchmark
+def one_game(simulations=400):
+    for actions, leaves in (7, 1), (7, 16), (35, 1):
+        table = random_table(actions)
+        label = f"one game of {actions} actions, one of {simulations} simulations, leaves={leaves}"
+        peers = {"Python dicts": python_dicts(table, simulations)}
+        row = compare(label, ours("PUCT", table, 1, simulations, leaves), peers)
+        yield per_call(row, simulations)
 
 
 @benchmark

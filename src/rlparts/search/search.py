@@ -268,8 +268,9 @@ class Search:
         roomy = self.with_room(len(roots), edges)
         self.trees, self.states, self.queue = roomy.trees, roomy.states, roomy.queue
         kernels.start(self.trees, roots, rng.random(len(roots)), priors, self.queue)
-        if type(self.rule).start is not Rule.start and len(roots):
-            simulations = budgets.item(0) if (budgets == budgets[0]).all() else budgets.copy()
+        if type(self.rule).start is not Rule.start and (len(roots) or not len(t.roots)):
+            most = int(budgets.max(initial=0))
+            simulations = most if (budgets == most).all() else budgets.copy()
             self._keep_plan(roots, self.rule.start(self.roots(roots), simulations, rng))
         self._share_plan()
 
