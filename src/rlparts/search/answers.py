@@ -87,8 +87,10 @@ def legal_priors(numbers: Array, actions: int, priors: Any, legal_mask: Any) -> 
     return priors.take(cells).astype(np.float64, copy=False), cells
 
 
-def _per_row(name: str, value: Any, rows: int, or_one: bool = False) -> Array:
+def _per_row(name: str, value: Any, rows: int, or_one: bool = False) -> Array | float:
     """Accept `[N]`, `[N, 1]` as a value head gives it, and if `or_one` also one number."""
+    if or_one and type(value) is float:
+        return value
     array = as_array(name, value)
     if array.shape == (rows,) or (or_one and not array.ndim):
         return array

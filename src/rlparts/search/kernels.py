@@ -5,8 +5,8 @@ whole or not at all. Kernels check no bounds and allocate nothing. All are in th
 Numba's cache would miss a change in another.
 
 A node holds the statistics of the edge that leads to it. It has one edge for each legal action.
-Its first `opened` edges have a node, and the next one has the greatest prior of the rest. So a rule
-that tries actions in the order of their priors looks at few edges, however many there are.
+Its first `opened` edges have a node. A built-in rule looks only at those, and at the unopened ones
+that it could take next, which are moved up to follow them. So it is quick however many there are.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import numba
 import numpy as np
 
 from rlparts.root import gumbel, playouts
-from rlparts.root.legal import LARGE
+from rlparts.root.legal import LARGE, SMALL
 from rlparts.validation import Array, DType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,7 +45,7 @@ _njit: Any = functools.partial(numba.njit, error_model="numpy", no_cfunc_wrapper
 
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call. Without reference counts, calls are cheap."""
-    return cast(Function, _njit(function, no_cpython_wrapper=True))
+    return cast(Function, _njit(function, no_cpython_wrapper=True, forceinline=True))
 
 
 def kernel(function: Function) -> Function:
@@ -67,16 +67,17 @@ class Node(Protocol):
 
     visits: float  # Its own evaluation counts as the first.
     q: float  # The edge's mean return, for the player who takes it.
-    value_sum: float  # Of the returns from here, for the player who moves here.
-    discount: float
-    raw_value: float
-    rest: float  # The summed priors of the edges past the opened ones and the next.
-    scored_span: float  # Under a custom rule, the width of the bounds on Q when it last chose.
     pending: int  # The selected rows that go through it.
-    parent: int  # It is set by each descent, so it is right wherever a row is pending.
     first_edge: int
     edge_count: int
     opened: int
+    listed: int  # How many edges a built-in rule looks at, or 0 until they are in order.
+    value_sum: float  # Of the returns from here, for the player who moves here.
+    discount: float
+    raw_value: float
+    rest: float  # The summed priors of the edges past the listed ones.
+    scored_span: float  # Under a custom rule, the width of the bounds on Q when it last chose.
+    parent: int  # It is set by each descent, so it is right wherever a row is pending.
     player: int
     is_chance: int
     is_stale: int  # Under a custom rule, whether it has changed since it last chose.
@@ -109,11 +110,12 @@ class Arm(Protocol):
 
 
 class Settings(Protocol):
-    """The rule's options, and A."""
+    """The rule's options, and the tree's."""
 
     kind: int
     actions: int
     uses_bounds: int
+    least_discount: int
     normalize: int
     c: float
     base: float
@@ -157,6 +159,31 @@ class Trees(NamedTuple):
     counts: Array
     settings: Any  # One record.
     arms: Any  # Room for the arms of one node.
+
+
+def new_trees(roots: int, players: int, settings: Array, nodes: int, edges: int) -> Trees:
+    """Allocate empty tables. Their rows cost memory only once they are used."""
+    return Trees(
+        np.zeros(nodes, NODE_TYPE),
+        np.empty(edges, EDGE_TYPE),
+        np.zeros((nodes, players)),
+        np.zeros(roots, ROOT_TYPE),
+        np.zeros((roots, players, 2)),
+        np.zeros((0, 2, 0)),
+        np.zeros((4, roots), np.int64),
+        np.zeros(5, np.int64),
+        settings,
+        np.empty(settings["actions"].item(), ARM_TYPE),
+    )
+
+
+def with_fixed_types(function: Any, *examples: Any) -> Any:
+    """Return a kernel for trees and arguments just like these, which it then does not inspect.
+
+    That saves a fifth of a simulation of one game. Any array must be contiguous.
+    """
+    examples = new_trees(0, 1, settings_record(1), 0, 0), *examples
+    return function.compile(tuple(map(numba.typeof, examples)))
 
 
 # Rules. Each writes the scores of a node's first `count` arms.
@@ -333,29 +360,39 @@ def swap(edges: Edges, i: int, j: int) -> None:
 
 
 @helper
-def bring_next_forward(edges: Edges, node: Node) -> None:
-    """Move the unopened edge with the greatest prior to just after the opened ones."""
-    best = first = node.first_edge + node.opened
-    node.rest = 0.0
+def list_likeliest(edges: Edges, node: Node) -> None:
+    """List the opened edges, and the unopened one that has the greatest prior."""
+    node.listed, node.rest = min(node.opened + 1, node.edge_count), 0.0
     if node.opened == node.edge_count:
         return
-    top, rest = edges[first].prior, 0.0
+    best = first = node.first_edge + node.opened
+    top, top_key, rest = edges[first].prior, shuffled(node.key, edges[first].action), 0.0
     for i in range(first + 1, node.first_edge + node.edge_count):
         prior = edges[i].prior
         rest += min(prior, top)
-        if prior > top or (
-            prior == top
-            and shuffled(node.key, edges[i].action) > shuffled(node.key, edges[best].action)
-        ):
-            best, top = i, prior
+        if prior >= top:
+            key = shuffled(node.key, edges[i].action)
+            if prior > top or key > top_key:
+                best, top, top_key = i, prior, key
     node.rest = rest
     swap(edges, first, best)
 
 
 @helper
+def list_candidates(edges: Edges, node: Node, plan: Array) -> None:
+    """List the opened edges of a root, and the candidates of its sequential halving."""
+    node.listed = node.opened
+    for i in range(node.first_edge + node.opened, node.first_edge + node.edge_count):
+        if plan[0, edges[i].action] > -math.inf:
+            swap(edges, node.first_edge + node.listed, i)
+            node.listed += 1
+
+
+@helper
 def clear_node(node: Node, key: int) -> None:
     node.visits = node.q = node.value_sum = 0.0
-    node.pending = node.first_edge = node.edge_count = node.opened = node.state = node.player = 0
+    node.first_edge = node.edge_count = node.opened = node.listed = 0
+    node.pending = node.state = node.player = 0
     node.parent, node.key = NONE, key
 
 
@@ -366,8 +403,12 @@ def clear_node(node: Node, key: int) -> None:
 def choose(t: Trees, root: int, node: Node) -> int:
     """Return the index of the edge that the built-in rule, or chance, takes from a node."""
     rule, arms, at_root = t.settings[0], t.arms, node.parent == NONE
-    is_halving = rule.kind == GUMBEL and at_root
-    count = node.edge_count if is_halving else min(node.opened + 1, node.edge_count)
+    is_halving = rule.kind == GUMBEL and at_root and not node.is_chance
+    if not node.listed and is_halving:
+        list_candidates(t.edges, node, t.halving[root])
+    elif not node.listed:
+        list_likeliest(t.edges, node)
+    count = node.listed
     low, high = known_bounds(t.bounds, root, node.player)
     list_arms(t.nodes, t.edges, node, count, low, arms)
     if node.is_chance:
@@ -406,7 +447,7 @@ def descend(t: Trees, root: int) -> bool:
             edge.child = counts[NODES]
             clear_node(nodes[edge.child], shuffled(node.key, edge.action))
             node.opened += 1
-            bring_next_forward(edges, node)
+            node.listed = 0
         nodes[edge.child].parent = at
         at, action = edge.child, edge.action
     add_pending(nodes, at, 1)
@@ -477,12 +518,15 @@ def find_fault(leaf: Node, numbers: Array, row: int, least_discount: float) -> t
 
 
 @helper
-def normalize(edges: Edges, start: int, stop: int, top: float) -> None:
-    """Scale priors, of which `top` is the greatest, to sum to 1. Zeros alone become uniform."""
-    total = 0.0
-    for i in range(start, stop):
-        edges[i].prior = edges[i].prior / top if top else 1.0
-        total += edges[i].prior
+def normalize(edges: Edges, start: int, stop: int, total: float) -> None:
+    """Scale priors that sum to `total` so that they sum to 1. Zeros alone become uniform."""
+    if not SMALL < total < LARGE:
+        top, total = 0.0, 0.0
+        for i in range(start, stop):
+            top = max(top, edges[i].prior)
+        for i in range(start, stop):
+            edges[i].prior = edges[i].prior / top if top else 1.0
+            total += edges[i].prior
     for i in range(start, stop):
         edges[i].prior /= total
 
@@ -516,7 +560,7 @@ def most_remaining(roots: Sequence[Root]) -> int:
 
 @kernel
 def expand(
-    t: Trees, numbers: Array, weights: Array, cells: Array, least_discount: float, lenient: bool
+    t: Trees, numbers: Array, weights: Array, cells: Array, lenient: bool
 ) -> tuple[int, int, int, float]:
     """Check the answers to all selected rows, and only then add their nodes and back them up.
 
@@ -532,8 +576,8 @@ def expand(
     nodes, edges, counts, actions = t.nodes, t.edges, t.counts, t.settings[0].actions
     rows, players, free, cell = counts[AWAITED], t.rewards.shape[1], counts[EDGES], 0
     for row in range(rows):
-        leaf, start, top = nodes[t.selection[NODE, row]], free, 0.0
-        fault, number = find_fault(leaf, numbers, row, least_discount)
+        leaf, start, total = nodes[t.selection[NODE, row]], free, 0.0
+        fault, number = find_fault(leaf, numbers, row, t.settings[0].least_discount)
         if fault != OK:
             return fault, row, NONE, number
         goes_on = numbers[DISCOUNT, row] != 0
@@ -546,12 +590,12 @@ def expand(
                     return BAD_PRIOR, row, action, weights[cell]
                 edge = edges[free]
                 edge.prior, edge.action, edge.child = weights[cell], action, NONE
-                top = max(top, weights[cell])
+                total += weights[cell]
                 free += 1
             cell += 1
-        if goes_on and not top and (free == start or numbers[CHANCE, row] or not lenient):
+        if goes_on and not total and (free == start or numbers[CHANCE, row] or not lenient):
             return NO_ACTION if free == start else NO_MASS, row, NONE, 0.0
-        normalize(edges, start, free, top)
+        normalize(edges, start, free, total)
         leaf.choice = free - start  # Until all rows have passed, it must still look like a leaf.
 
     for row in range(rows):
@@ -568,7 +612,6 @@ def expand(
             t.rewards[at, player] = numbers[VALUES + players + player, row]
             returns[player] = returns[player] if leaf.discount else 0.0
         leaf.raw_value = returns[leaf.player]
-        bring_next_forward(edges, leaf)
         back_up(t, root, at, returns)
         counts[EDGES] += leaf.edge_count
         t.roots[root].remaining -= 1
@@ -637,11 +680,10 @@ def start(t: Trees, roots: Array, keys: Array, priors: Array, queue: Array) -> N
         root = roots[row]
         t.roots[root].node = copy_node(t, t.roots[root].node, t)
         node = t.nodes[t.roots[root].node]
-        node.parent, node.key = NONE, keys[row] * 2**31
+        node.parent, node.listed, node.key = NONE, 0, keys[row] * 2**31
         if len(priors):
             for i in range(node.first_edge, node.first_edge + node.edge_count):
                 t.edges[i].prior = priors[row, t.edges[i].action]
-        bring_next_forward(t.edges, node)
         for player in range(t.bounds.shape[1]):
             t.bounds[root, player, 0], t.bounds[root, player, 1] = math.inf, -math.inf
         push(queue, row, root, t.roots[root].node, 0)
@@ -786,3 +828,7 @@ def score_nodes(
             score_halving(arms, count, raw_value, halving[root], int(by_node[5, row]), rule)
         for i in range(count):
             by_action[2, row, arms[i].action] = arms[i].score
+
+
+quick_select = with_fixed_types(select, 0)
+quick_expand = with_fixed_types(expand, np.zeros((0, 0)), np.zeros(0), np.zeros(0, np.intp), False)

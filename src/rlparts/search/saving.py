@@ -110,22 +110,21 @@ def _tables_of_format_2(forest: Any) -> tuple[State, list[int], Array]:
     for edge in order:
         at, first = child[edge], len(edges)
         if at < 0:
-            nodes.append((first, 0, 0, 0.0))
+            nodes.append((first, 0, 0))
             continue
         for each in slot_edges[at, : opened[at]].tolist():
             edges.append((prior[each], action[each], len(order)))
             order.append(each)
-        unopened = np.count_nonzero(slot_weight[at] >= 0)
-        slots = np.argsort(-slot_weight[at], kind="stable")[:unopened]
-        rest = slot_weight[at, slots] / total[at]
-        edges += [(*pair, -1) for pair in zip(rest, slot_action[at, slots], strict=True)]
-        nodes.append((first, len(edges) - first, opened[at], rest[1:].sum()))
+        unopened = slot_weight[at] >= 0
+        rest = slot_weight[at, unopened] / total[at]
+        edges += [(*pair, -1) for pair in zip(rest, slot_action[at, unopened], strict=True)]
+        nodes.append((first, len(edges) - first, opened[at]))
 
     def columns(rows: list[Any], **dtypes: type) -> dict[str, Array]:
         table = np.array(rows, list(dtypes.items()))
         return {name: table[name] for name in dtypes}
 
-    new = columns(nodes, first_edge=int, edge_count=int, opened=int, rest=float)
+    new = columns(nodes, first_edge=int, edge_count=int, opened=int)
     parents = np.arange(len(order)).repeat(new["opened"])
     new["parent"] = np.append(np.full(forest.roots, -1), parents)
     new |= {"visits": visits[order], "q": q[order], "value_sum": below[order]}

@@ -82,19 +82,8 @@ class Search:
         """Return a search whose roots have no nodes yet. Those will have `edges` edges in all."""
         count = len(budgets)
         nodes = 2 * count + int(np.minimum(budgets, _NODES_A_ROOT).sum())
-        options = {"kind": kernels.CUSTOM}
-        if type(rule).score in _COMPILED:
-            options = rule._options_()  # type: ignore[attr-defined]
-        trees = Trees(
-            *_tables(nodes, _edges_for(nodes, edges, count, actions), columns or 1),
-            np.zeros(count, kernels.ROOT_TYPE),
-            np.zeros((count, columns or 1, 2)),
-            np.zeros((0, 2, 0)),
-            np.zeros((4, count), np.int64),
-            np.zeros(5, np.int64),
-            kernels.settings_record(actions, uses_bounds=rule.uses_bounds, **options),
-            np.empty(actions, kernels.ARM_TYPE),
-        )
+        edges = _edges_for(nodes, edges, count, actions)
+        trees = _new_trees(count, columns or 1, _settings(rule, actions, columns), nodes, edges)
         store = _resized(store_of(states, count), nodes, np.arange(0))
         return cls(trees, store, rule, columns, None, np.empty((3, nodes), np.int64))
 
@@ -117,11 +106,12 @@ class Search:
         trees = search.trees
         used = trees.counts.item(EDGES)
         if used + edges > len(trees.edges):
-            _, grown, _ = _tables(0, used + edges + used // 2, 1)
+            grown = _new_trees(0, 1, trees.settings, 0, used + edges + used // 2).edges
             grown[:used] = trees.edges[:used]
             trees = trees._replace(edges=grown)
         if rows > trees.selection.shape[1]:
-            trees = trees._replace(selection=np.pad(trees.selection, [(0, 0), (0, rows)]))
+            more = np.zeros((4, rows), np.int64)
+            trees = trees._replace(selection=np.concatenate([trees.selection, more], 1))
         return search if trees is search.trees else attrs.evolve(search, trees=trees)
 
     def compacted(self, spare: int | None) -> Search:
@@ -137,9 +127,11 @@ class Search:
         if spare is not None:
             size += spare + min(int(old.roots["remaining"].sum()), max(size, _NODES_A_ROOT * roots))
             edges = _edges_for(size, edges, int(np.count_nonzero(edge_counts)), len(old.arms))
-        nodes, edge_table, rewards = _tables(size, edges, old.rewards.shape[1])
-        new = self.aside().trees._replace(nodes=nodes, edges=edge_table, rewards=rewards)
-        new.counts[NODES] = new.counts[EDGES] = 0
+        new = _new_trees(roots, old.rewards.shape[1], old.settings, size, edges)
+        new = new._replace(halving=old.halving, selection=old.selection.copy())
+        new.roots[:], new.bounds[:] = old.roots, old.bounds
+        new.counts[SELECTED:] = old.counts[SELECTED:]
+        nodes = new.nodes
         kernels.copy_all(old, ids, new)
         new.counts[NODES] += rows
 
@@ -171,9 +163,9 @@ class Search:
     def select(self, leaves: int) -> tuple[Any, Array]:
         """Select up to `leaves` rows a root, for which there must be room, unless some await."""
         trees = self.trees
-        if not trees.counts.item(AWAITED) and type(self.rule).score not in _COMPILED:
+        if type(self.rule).score not in _COMPILED and not trees.counts.item(AWAITED):
             self._select_by_custom_rule(leaves)
-        rows = kernels.select(trees, leaves)
+        rows = kernels.quick_select(trees, leaves)
         actions = trees.selection[ACTION, :rows].copy()
         return self.states.read(trees.selection[STATE, :rows]), actions
 
@@ -184,7 +176,7 @@ class Search:
             kernels.cancel(trees)
         for _ in range(leaves):
             self._score_stale_nodes()
-            before, rows = rows, kernels.select(trees, 1)
+            before, rows = rows, kernels.quick_select(trees, 1)
             if rows == before:
                 break
         if leaves > 1:
@@ -222,18 +214,15 @@ class Search:
     ) -> None:
         """Answer the selected rows. The arguments are those of `SearchTree.expand`."""
         trees, old_states = self.trees, self.states
-        rows = trees.counts.item(AWAITED)
+        nodes, edges, _, rows, _ = trees.counts.tolist()
         if not rows and len(trees.roots):
             raise invalid("expand", "a call to select first", "no selected edge at any root")
         numbers = numbers_of(rows, self.columns, values, rewards, discounts, chance, players)
         weights, cells = legal_priors(numbers, len(trees.arms), priors, legal_mask)
-        if trees.counts.item(EDGES) + len(weights) > len(trees.edges):
+        if edges + len(weights) > len(trees.edges):
             self.trees = trees = self.with_room(0, len(weights)).trees
-        self.states = old_states.written(trees.counts.item(NODES) - rows, rows, states)
-        least_discount = -1.0 if self.columns is None else 0.0
-        fault, row, action, number = kernels.expand(
-            trees, numbers, weights, cells, least_discount, lenient
-        )
+        self.states = old_states.written(nodes - rows, rows, states)
+        fault, row, action, number = kernels.quick_expand(trees, numbers, weights, cells, lenient)
         if fault:
             self.states = old_states  # They may have widened.
             raise fault_error(fault, trees.selection[ROOT, row], action, number)
@@ -386,24 +375,31 @@ class Search:
         check_version(state["version"])
         saving.check_tables(state)
         count, leaves = len(state["rewards"]), state["selected"]
-        size, budgets = count + len(leaves), np.zeros(len(state["bounds"]), int)
-        t = cls.blank(rule, state["actions"], state["columns"], None, budgets, 0).trees
-        nodes, edges, rewards = _tables(size, len(state["edges"]["prior"]), t.rewards.shape[1])
-        for table, name in ((nodes[:count], "nodes"), (edges, "edges"), (t.roots, "roots")):
+        size, settings = count + len(leaves), _settings(rule, state["actions"], state["columns"])
+        edges = len(state["edges"]["prior"])
+        t = _new_trees(len(state["bounds"]), state["columns"] or 1, settings, size, edges)
+        for table, name in ((t.nodes[:count], "nodes"), (t.edges, "edges"), (t.roots, "roots")):
             for field, values in state[name].items():
                 table[field] = values
-        rewards[:count], t.bounds[:] = state["rewards"], state["bounds"]
-        nodes["pending"], nodes["is_stale"], nodes["state"] = 0, True, np.arange(size)
+        t.rewards[:count], t.bounds[:] = state["rewards"], state["bounds"]
+        t.nodes["pending"] = t.nodes["listed"] = 0
+        t.nodes["is_stale"], t.nodes["state"] = True, np.arange(size)
         t.roots["node"] = np.arange(len(t.roots))
         remaining = t.roots["remaining"].max(initial=0)
-        t.counts[:] = size, len(edges), len(leaves), len(leaves), remaining
-        selection, queue = np.zeros((4, len(leaves)), np.int64), np.empty((3, size), np.int64)
-        t = t._replace(nodes=nodes, edges=edges, rewards=rewards, selection=selection)
+        t.counts[:] = size, edges, len(leaves), len(leaves), remaining
+        t = t._replace(selection=np.zeros((4, len(leaves)), np.int64))
         kernels.select_again(t, leaves.astype(np.int64))
         states = _resized(store_of(state["states"], count), size, np.arange(count))
+        queue = np.empty((3, size), np.int64)
         search = cls(t, states, rule, state["columns"], state["plan"], queue)
         search._share_plan()
         return search
+
+
+def _settings(rule: Any, actions: int, columns: int | None) -> Array:
+    options = rule._options_() if type(rule).score in _COMPILED else {"kind": kernels.CUSTOM}
+    options |= {"uses_bounds": rule.uses_bounds, "least_discount": 0 if columns else -1}
+    return kernels.settings_record(actions, **options)
 
 
 def _columns(table: Array) -> dict[str, Array]:
@@ -415,13 +411,11 @@ def _edges_for(nodes: int, edges: int, parents: int, actions: int) -> int:
     return max(edges, min(nodes * actions, nodes * edges * 9 // (8 * parents or 1)))
 
 
-def _tables(nodes: int, edges: int, players: int) -> tuple[Array, Array, Array]:
-    """Allocate the nodes, the edges and the rewards. Rows cost memory only once they are used."""
+def _new_trees(roots: int, players: int, settings: Array, nodes: int, edges: int) -> Trees:
     try:
         if max(nodes, edges) > _MOST_IDS:
             raise MemoryError
-        node_table = np.zeros(nodes, kernels.NODE_TYPE)
-        return node_table, np.empty(edges, kernels.EDGE_TYPE), np.zeros((nodes, players))
+        return kernels.new_trees(roots, players, settings, nodes, edges)
     except MemoryError as error:
         raise _too_large(f"{nodes:,} nodes and {edges:,} edges in all roots") from error
 

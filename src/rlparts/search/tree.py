@@ -205,9 +205,10 @@ class SearchTree(Subclassable):
             ValidationError: The rule goes by visits, and a root has none yet.
         """
         roots, outcomes = self._roots_to_play_()
-        name, legal = f"{type(self.rule).__name__}.policy", LegalActions(roots.legal_mask)
+        name, mask = f"{type(self.rule).__name__}.policy", roots.legal_mask.copy()
         policy: Any = self.rule.policy(roots)
         if type(self.rule).policy not in (PUCT.policy, GumbelRule.policy):
+            legal = LegalActions(mask)
             policy = legal.scatter(legal.normalize(name, legal.gather(name, policy)))
         if outcomes is not None:
             policy = np.where(outcomes.any(1, keepdims=True), outcomes, policy)
