@@ -212,6 +212,7 @@ def chess_memory(roots=256, simulations=800):
     rng = np.random.default_rng(0)
     priors = rng.random((roots, 4672), np.float32)
     legal = priors.argsort() < rng.integers(20, 61, (roots, 1))
+    SearchTree([[1]], [0], simulations=1)  # Loads Numba, which is not the tree's memory.
     tracemalloc.start()
     tree = SearchTree(priors, np.zeros(roots), simulations=simulations, legal_mask=legal)
     for _ in range(simulations):

@@ -50,8 +50,8 @@ def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Fl
     check_shape("priors", priors, visits.shape, "It must match visits.")
     if largest_or_inf(priors) > _MAX_PRIOR:
         priors = _check_priors(priors, visits)
-    owed: Floats = np.sign(visits, dtype=np.float64, order="C")
-    owed *= squared_owed_visits(priors, sum_actions(visits), k)
+    owed: Floats = squared_owed_visits(np.ascontiguousarray(priors), sum_actions(visits), k)
+    owed *= visits > 0
     return np.sqrt(owed, out=owed)
 
 

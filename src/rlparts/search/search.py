@@ -43,7 +43,7 @@ from rlparts.validation import (
     invalid,
 )
 
-_NODES_A_ROOT = 512  # The room that a larger budget starts with.
+_NODES_A_ROOT = 2048  # The room that a larger budget starts with.
 _MOST_CELLS = 2**20  # In one `[N, A]` array that a rule is given.
 _MOST_IDS = 2**31 - 1
 _COMPILED = PUCT.score, GumbelRule.score  # A descent can do without calling these.
