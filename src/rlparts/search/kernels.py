@@ -474,27 +474,13 @@ def select(t: Trees, leaves: int) -> int:
 
 
 @kernel
-def select_again(t: Trees, leaves: Array) -> None:
-    """Select these nodes, as they were in a tree that was pickled. Root b must be node b."""
-    for row in range(len(leaves)):
-        at = top = leaves[row]
-        parent = t.nodes[t.nodes[at].parent]
-        add_pending(t.nodes, at, 1)
-        while t.nodes[top].parent != NONE:
-            top = t.nodes[top].parent
-        t.selection[ROOT, row], t.selection[NODE, row] = top, at
-        t.selection[STATE, row] = parent.state
-        for i in range(parent.first_edge, parent.first_edge + parent.opened):
-            if t.edges[i].child == at:
-                t.selection[ACTION, row] = t.edges[i].action
-
-
-@kernel
-def cancel(t: Trees) -> None:
-    """Take back the selection."""
+def set_awaited(t: Trees, rows: int) -> None:
+    """Take back the selection, and then select its first `rows` rows again."""
     for row in range(t.counts[SELECTED]):
         add_pending(t.nodes, t.selection[NODE, row], -1)
-    t.counts[SELECTED] = t.counts[AWAITED] = 0
+    for row in range(rows):
+        add_pending(t.nodes, t.selection[NODE, row], 1)
+    t.counts[SELECTED] = t.counts[AWAITED] = rows
 
 
 @helper

@@ -13,7 +13,8 @@ from rlparts.validation import Array, State, invalid
 
 def check_tables(state: State) -> None:
     """Refuse a `Search.checkpoint_state` on which a kernel could go out of bounds, or loop."""
-    nodes, edges, roots, leaves = state["nodes"], state["edges"], state["roots"], state["selected"]
+    nodes, edges, roots = state["nodes"], state["edges"], state["roots"]
+    their_roots, leaves, their_states, _ = state["selected"]
     counts, opened, parents = nodes["edge_count"], nodes["opened"], nodes["parent"]
     ids, tops, players = np.arange(len(counts)), len(state["bounds"]), state["columns"] or 1
     firsts = counts.cumsum() - counts
@@ -26,6 +27,7 @@ def check_tables(state: State) -> None:
     _require(np.array_equal(edges["child"][is_opened], ids[tops:]))
     _require(np.array_equal(parents, np.append(np.full(tops, -1), ids.repeat(opened))))
     _require(_within(parents, -1, ids - 1) and _within(leaves, tops, len(ids) - 1))
+    _require(_within(their_roots, 0, tops - 1) and np.array_equal(their_states, parents[leaves]))
     _require(not counts[leaves].any() and _within(roots["remaining"], 0, roots["simulations"]))
 
 
@@ -80,6 +82,9 @@ def upgraded(state: State) -> State:
             "halving": np.stack(plan.items[:2], 1),
             "simulations": np.full(roots, old.simulations),
         }
+    leaves = new_ids[:0] if old.path is None or not roots else new_ids[old.path[-1]]
+    actions = old.forest.edges.items[1][order][leaves]
+    selected = [np.arange(len(leaves)), leaves, tables["nodes"]["parent"][leaves], actions]
     bounds = np.tile([np.inf, -np.inf], (roots, 1)) if old._bounds is None else old._bounds.T
     state["_search_"] = tables | {
         "version": VERSION,
@@ -90,7 +95,7 @@ def upgraded(state: State) -> State:
             "remaining": np.full(roots, old.remaining),
         },
         "bounds": bounds[:, None],
-        "selected": new_ids[:0] if old.path is None or not roots else new_ids[old.path[-1]],
+        "selected": np.array(selected),
         "states": states._form.build(read_states),
         "plan": plan,
     }

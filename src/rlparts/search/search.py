@@ -1,6 +1,6 @@
 """The state of a batch of trees: its tables, their growth, and the calls of the kernels.
 
-Only `kernels.select`, `cancel` and `expand` change what a `Search` shows. Anything else builds a
+Only `select`, `set_awaited` and `expand` change what a `Search` shows. Anything else builds a
 new one aside, past the rows of the tables that are in use, and one assignment then publishes it. So
 an error or a Ctrl-C leaves the old one whole. Nodes that no root leads to stay until a table fills.
 """
@@ -125,7 +125,8 @@ class Search:
         rows, edges = old.counts.item(SELECTED), int(edge_counts.sum())
         size = len(ids) + rows  # The states of the selected rows will need ids.
         if spare is not None:
-            size += spare + min(int(old.roots["remaining"].sum()), max(size, _NODES_A_ROOT * roots))
+            budgets = min(int(old.roots["remaining"].sum()), max(size, _NODES_A_ROOT * roots))
+            size += spare + max(budgets, size // 4)
             edges = _edges_for(size, edges, int(np.count_nonzero(edge_counts)), len(old.arms))
         new = _new_trees(roots, old.rewards.shape[1], old.settings, size, edges)
         new = new._replace(halving=old.halving, selection=old.selection.copy())
@@ -145,11 +146,10 @@ class Search:
             new.selection[STATE, :rows] = nodes["parent"][new.selection[NODE, :rows]]
         return attrs.evolve(self, trees=new, states=states, queue=np.empty((3, size), np.int64))
 
-    def without_selection(self) -> Search:
-        """Take back any selection, and return a search that is set `aside`."""
-        if self.trees.counts.item(SELECTED):
-            kernels.cancel(self.trees)
-        return self.aside()
+    def set_awaited(self, rows: int) -> None:
+        """Take back the selection, or with the `rows` that it had, undo that."""
+        if rows != self.trees.counts.item(SELECTED):
+            kernels.set_awaited(self.trees, rows)
 
     def aside(self) -> Search:
         """Return a search that shares the tables, but whose roots can change by themselves."""
@@ -172,8 +172,7 @@ class Search:
     def _select_by_custom_rule(self, leaves: int) -> None:
         """Take one row a root at a time. Between them, the rule scores the nodes that changed."""
         trees, rows = self.trees, 0
-        if trees.counts.item(SELECTED):  # An earlier call was interrupted.
-            kernels.cancel(trees)
+        self.set_awaited(0)  # An earlier call may have been interrupted.
         for _ in range(leaves):
             self._score_stale_nodes()
             before, rows = rows, kernels.quick_select(trees, 1)
@@ -364,7 +363,7 @@ class Search:
             "roots": _columns(t.roots),
             "rewards": t.rewards[:count],
             "bounds": t.bounds,
-            "selected": t.selection[NODE, : t.counts.item(AWAITED)],
+            "selected": t.selection[:, : t.counts.item(AWAITED)],
             "states": search.states.read(np.arange(count)),
             "plan": self.plan,
         }
@@ -374,8 +373,8 @@ class Search:
         """Return the search of a `checkpoint_state`, unless kernels could not run on that."""
         check_version(state["version"])
         saving.check_tables(state)
-        count, leaves = len(state["rewards"]), state["selected"]
-        size, settings = count + len(leaves), _settings(rule, state["actions"], state["columns"])
+        count, rows = len(state["rewards"]), state["selected"].shape[1]
+        size, settings = count + rows, _settings(rule, state["actions"], state["columns"])
         edges = len(state["edges"]["prior"])
         t = _new_trees(len(state["bounds"]), state["columns"] or 1, settings, size, edges)
         for table, name in ((t.nodes[:count], "nodes"), (t.edges, "edges"), (t.roots, "roots")):
@@ -385,13 +384,12 @@ class Search:
         t.nodes["pending"] = t.nodes["listed"] = 0
         t.nodes["is_stale"], t.nodes["state"] = True, np.arange(size)
         t.roots["node"] = np.arange(len(t.roots))
-        remaining = t.roots["remaining"].max(initial=0)
-        t.counts[:] = size, edges, len(leaves), len(leaves), remaining
-        t = t._replace(selection=np.zeros((4, len(leaves)), np.int64))
-        kernels.select_again(t, leaves.astype(np.int64))
+        t.counts[:] = size, edges, 0, 0, t.roots["remaining"].max(initial=0)
+        t = t._replace(selection=state["selected"].astype(np.int64, "C"))
         states = _resized(store_of(state["states"], count), size, np.arange(count))
         queue = np.empty((3, size), np.int64)
         search = cls(t, states, rule, state["columns"], state["plan"], queue)
+        search.set_awaited(rows)
         search._share_plan()
         return search
 

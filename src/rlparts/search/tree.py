@@ -110,10 +110,10 @@ class SearchTree(Subclassable):
         if legal_mask is not None:
             legal_mask = as_mask("legal_mask", legal_mask)
             edges = int(np.count_nonzero(legal_mask))
-        search = load("search").Search.blank(self.rule, actions, columns, states, budgets, edges)
-        roots, answers = np.arange(count), (priors, values, legal_mask, states, chance, players)
-        search.plant(roots, self._is_lenient_(), *answers)
-        self._start_(search, roots, budgets, _flags("explore", explore, count))
+        blank = load("search").Search.blank
+        self._search_ = blank(self.rule, actions, columns, states, budgets, edges)
+        answers = priors, values, legal_mask, states, chance, players
+        self._plant_(np.arange(count), budgets, explore, answers)
 
     def __len__(self) -> int:
         """Return B, the number of roots."""
@@ -282,11 +282,12 @@ class SearchTree(Subclassable):
         remedy = "Leave that game out of keep, or pass -1 and `replace` it."
         _require_roots("actions", goes_on | ~moved, expected, actions, remedy)
 
-        search = search.without_selection()
-        search.trees.roots["node"][moved] = children[moved]
-        if not keep.all():
-            search.keep(keep, has_plan=(keep & ~moved).any())
-        self._start_(search, np.flatnonzero(moved[keep]), budgets[moved], explore[moved])
+        def move_down(search: Search) -> None:
+            search.trees.roots["node"][moved] = children[moved]
+            if not keep.all():
+                search.keep(keep, has_plan=(keep & ~moved).any())
+
+        self._start_(move_down, np.flatnonzero(moved[keep]), budgets[moved], explore[moved])
 
     def replace(
         self,
@@ -318,13 +319,16 @@ class SearchTree(Subclassable):
             return
         last = self._search_.trees.roots["simulations"][roots]
         budgets = _budgets(last if simulations is None else simulations, len(roots))
-        explore = _flags("explore", explore, len(roots))
         self._search_ = self._search_.with_room(2 * len(roots))
-        search = self._search_.without_selection()
         answers = priors, values, legal_mask, states, chance, players
-        search.plant(roots, self._is_lenient_(), *answers)
-        order = roots.argsort()
-        self._start_(search, roots[order], budgets[order], explore[order])
+        self._plant_(roots, budgets, explore, answers)
+
+    def _plant_(self, roots: Array, budgets: Array, explore: ArrayLike, answers: Any) -> None:
+        def plant(search: Search) -> None:
+            search.plant(roots, self._is_lenient_(), *answers)
+
+        order, explore = roots.argsort(), _flags("explore", explore, len(roots))
+        self._start_(plant, roots[order], budgets[order], explore[order])
 
     def _indices_(self, roots: ArrayLike) -> Array:
         array = as_array("roots", roots)
@@ -339,26 +343,38 @@ class SearchTree(Subclassable):
     def _is_lenient_(self) -> bool:
         return self.mixer is not None and self.mixer.on_zero_mass == "uniform"
 
-    def _start_(self, search: Search, roots: Array, budgets: Array, explore: Array) -> None:
-        """Mix noise into these roots of a search that is set aside, begin it, and publish it."""
+    def _start_(
+        self, change: Callable[[Search], None], roots: Array, budgets: Array, explore: Array
+    ) -> None:
+        """Make `change` to a search that is set aside, begin it at these roots, and publish it."""
+        old, awaited = self._search_, len(self.selected)
         generators = [self.rng] if self.mixer is None else [self.rng, self.mixer.rng]
-        before = [rng.bit_generator.state for rng in generators]
+        random_states = [rng.bit_generator.state for rng in generators]
         try:
-            priors = _NO_PRIORS
-            if self.mixer is not None:
-                noisy = explore & (search.at_roots("is_chance")[roots] == 0)
-                nodes, name = search.roots(roots), "mixer.explore"
-                priors, mask = nodes.priors, nodes.legal_mask[noisy]
-                if len(mask):
-                    legal = LegalActions(mask)
-                    mixed = legal.gather(name, self.mixer.explore(priors[noisy], mask))
-                    priors[noisy] = legal.scatter(legal.normalize(name, mixed))
-            search.start(roots, budgets, priors, self.rng)
+            old.set_awaited(0)
+            search = old.aside()
+            change(search)
+            search.start(roots, budgets, self._noisy_priors_(search, roots, explore), self.rng)
+            self._search_ = search
         except BaseException:
-            for rng, state in zip(generators, before, strict=True):
-                rng.bit_generator.state = state
+            if self._search_ is old:
+                old.set_awaited(awaited)
+                for rng, state in zip(generators, random_states, strict=True):
+                    rng.bit_generator.state = state
             raise
-        self._search_ = search
+
+    def _noisy_priors_(self, search: Search, roots: Array, explore: Array) -> Floats:
+        """Return the `[n, A]` priors to search these roots with, or none if they keep their own."""
+        if self.mixer is None:
+            return _NO_PRIORS
+        nodes, name = search.roots(roots), "mixer.explore"
+        noisy = explore & (search.at_roots("is_chance")[roots] == 0)
+        mask = nodes.legal_mask[noisy]
+        if len(mask):
+            legal = LegalActions(mask)
+            mixed = legal.gather(name, self.mixer.explore(nodes.priors[noisy], mask))
+            nodes.priors[noisy] = legal.scatter(legal.normalize(name, mixed))
+        return nodes.priors
 
     # Looking inside. Rows that await `expand` do not count here.
 
