@@ -1,6 +1,6 @@
 """AlphaZero learns Connect Four by self-play, then meets OpenSpiel's MCTS bot, or you.
 
-    pip install torch open-spiel tqdm
+    pip install "rlparts[search]" torch open-spiel tqdm
     python examples/alphazero_connect_four.py --save network.pt
     python examples/alphazero_connect_four.py --load network.pt --play
 
@@ -9,6 +9,8 @@ Bit `7 * column + row` is a cell, and each column's seventh bit stays empty.
 """
 
 import argparse
+import itertools
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from rlparts import PUCT, Bits, DirichletNoise, ReplayBuffer, RootNoiseMixer, Se
 
 ROUNDS, GAMES_PER_ROUND, STEPS_PER_ROUND, BATCH_SIZE = 50, 512, 200, 256
 SIMULATIONS, TEST_SIMULATIONS, TEST_GAMES = 32, 200, 100
+LEAVES = 16  # For each call of the network, when it plays a single game.
 RULE = PUCT(c=1.5, normalize=None, fpu=0.2)
 
 ROWS, COLUMNS = 6, 7
@@ -79,22 +82,24 @@ class Network(nn.Sequential):
         return logits.double().softmax(1), values
 
 
-def plant(network, boards, simulations, mixer=None, seed=None):
-    """Give a tree whose roots are `boards`."""
-    options = {"legal_mask": legal_moves(boards), "states": boards, "mixer": mixer, "seed": seed}
-    return SearchTree(*network.predict(boards), simulations=simulations, rule=RULE, **options)
+def evaluate(network, boards):
+    """Give what a tree needs to know of new nodes."""
+    priors, values = network.predict(boards)
+    return {"priors": priors, "values": values, "legal_mask": legal_moves(boards), "states": boards}
 
 
-def search(tree, network):
-    for _ in range(tree.simulations):
-        boards, won, ended = play(*tree.select())
-        tree.expand(
-            *network.predict(boards),
-            rewards=won,
-            discounts=np.where(ended, 0, -1),
-            legal_mask=legal_moves(boards),
-            states=boards,
-        )
+def plant(network, boards, simulations, **options):
+    return SearchTree(**evaluate(network, boards), simulations=simulations, rule=RULE, **options)
+
+
+def simulate(tree, network, leaves=1):
+    boards, won, ended = play(*tree.select(leaves))
+    tree.expand(**evaluate(network, boards), rewards=won, discounts=np.where(ended, 0, -1))
+
+
+def search(tree, network, leaves=1):
+    while tree.remaining:
+        simulate(tree, network, leaves)
     return tree
 
 
@@ -112,25 +117,31 @@ def mirror(batch, rng):
     return batch
 
 
-def self_play(network, games, mixer, rng):
-    """Play `games` games at once, and give all of their positions as one batch."""
-    tree = plant(network, empty_boards(games), SIMULATIONS, mixer, rng)
-    plies = []
-    while len(tree):
-        search(tree, network)
-        boards, moves = tree.states, tree.move(temperature=1 if len(plies) < 16 else 0.3)
-        _, won, ended = play(boards, moves)
-        plies.append((boards, tree.policy(), tree.value, won, ended))
-        tree.advance(moves, keep=~ended)
+def positions_of(history, won):
+    """A position's target blends its search's value with the target of the next position."""
+    boards, policies, values = map(np.array, zip(*history, strict=True))
+    result = float(won)
+    for ply in reversed(range(len(values))):
+        values[ply] = 0.2 * values[ply] + 0.8 * result
+        result = -values[ply]
+    return Position(planes(boards), np.float32(policies), np.float32(values))
 
-    # A position's target blends its search's value with the target of the next position.
-    positions, targets = [], np.zeros(0)
-    for boards, policy, value, won, ended in reversed(plies):
-        results = won.astype(float)
-        results[~ended] = -targets
-        targets = 0.2 * value + 0.8 * results
-        positions.append((planes(boards), np.float32(policy), np.float32(targets)))
-    return Position(*map(np.concatenate, zip(*positions, strict=True)))
+
+def self_play(network, games, mixer, rng):
+    """Yield the positions of each game that ends. A new one takes its place among the `games`."""
+    tree = plant(network, empty_boards(games), SIMULATIONS, mixer=mixer, seed=rng)
+    histories = [[] for _ in range(games)]
+    while True:
+        search(tree, network)
+        moves = tree.move(temperature=[1 if len(history) < 16 else 0.3 for history in histories])
+        for history, *ply in zip(histories, tree.states, tree.policy(), tree.value, strict=True):
+            history.append(ply)
+        _, won, ended = play(tree.states, moves)
+        tree.advance(np.where(ended, -1, moves))
+        tree.replace(ended, **evaluate(network, empty_boards(ended.sum())))
+        for game in np.flatnonzero(ended):
+            yield positions_of(histories[game], won[game])
+            histories[game].clear()
 
 
 def train(network, seed=0, rounds=ROUNDS):
@@ -140,8 +151,10 @@ def train(network, seed=0, rounds=ROUNDS):
     buffer = ReplayBuffer(100_000, spec=spec, on_sample=mirror, seed=rng)
     optimizer = torch.optim.AdamW(network.parameters(), 2e-3, weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, rounds)
+    games = self_play(network, GAMES_PER_ROUND, mixer, rng)
     for _ in (progress := trange(rounds, unit="round")):
-        buffer.append_batch(self_play(network, GAMES_PER_ROUND, mixer, rng))
+        for positions in itertools.islice(games, GAMES_PER_ROUND):
+            buffer.append_batch(positions)
         for _ in range(STEPS_PER_ROUND):
             batch = buffer.sample_batch(BATCH_SIZE).data
             logits, values = network(batch.planes)
@@ -187,23 +200,39 @@ def show(board, marks):
     print(*range(1, COLUMNS + 1))
 
 
-def play_a_person(network, person_starts=True):
-    board, persons_turn = empty_boards(1), person_starts
+def ask(board):
+    show(board, "XO")
+    choices = [str(column + 1) for column in np.flatnonzero(legal_moves(board))]
+    while (answer := input("You are X. Your column: ").strip()) not in choices:
+        print(f"Choose one of {', '.join(choices)}.")
+    return int(answer) - 1
+
+
+def think(tree, network, seconds):
+    kept, deadline = tree.visits.sum(), time.monotonic() + seconds
+    while tree.remaining:
+        simulate(tree, network, LEAVES)
+        if time.monotonic() >= deadline:
+            break
+    line = tree.best_line()
+    print(f"The network plays {line[0] + 1}. Its best line:", *np.add(line, 1))
+    print(f"Value {tree.value[0]:+.2f}, from {tree.visits.sum():,} simulations ({kept:,} kept).")
+    return line[0]
+
+
+def play_a_person(network, seconds, persons_turn=True):
+    tree = plant(network, empty_boards(1), simulations=10_000_000)
     while True:
-        if persons_turn:
-            show(board, "XO")
-            choices = [str(column + 1) for column in np.flatnonzero(legal_moves(board))]
-            while (answer := input("You are X. Your column: ").strip()) not in choices:
-                print(f"Choose one of {', '.join(choices)}.")
-            moves = [int(answer) - 1]
-        else:
-            moves = best_moves(network, board)
-            print(f"The network plays {moves[0] + 1}.")
-        board, won, ended = play(board, moves)
+        move = ask(tree.states) if persons_turn else think(tree, network, seconds)
+        board, won, ended = play(tree.states, [move])
         if ended[0]:
             show(board, "OX" if persons_turn else "XO")
             print("A draw." if not won[0] else "You win." if persons_turn else "The network wins.")
             return
+        if tree.visits[0, move]:
+            tree.advance([move])
+        else:
+            tree.replace([0], **evaluate(network, board))
         persons_turn = not persons_turn
 
 
@@ -216,6 +245,7 @@ def main(arguments=None):
     parser.add_argument("--load", metavar="PATH", help="load a network in place of training one")
     parser.add_argument("--play", action="store_true", help="play against the network yourself")
     parser.add_argument("--second", action="store_true", help="with --play, let it move first")
+    parser.add_argument("--seconds", type=float, default=1, help="with --play, its time for a move")
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)  # The network is too small to gain from more.
     torch.manual_seed(options.seed)
@@ -236,7 +266,7 @@ def main(arguments=None):
     report("Trained")
     if options.play:
         try:
-            play_a_person(network, not options.second)
+            play_a_person(network, options.seconds, not options.second)
         except (EOFError, KeyboardInterrupt):
             print()
 
