@@ -6,6 +6,7 @@ LightZero's trees import alone: `pip install --no-deps LightZero`.
 import gc
 import importlib.machinery
 import importlib.util
+import itertools
 import math
 import runpy
 import time
@@ -261,9 +262,12 @@ def self_players():
             priors = self.infer(state)[0]
             return [(action, priors[action]) for action in state.legal_actions()]
 
+    games = example["self_play"](network, example["GAMES_PER_ROUND"], RootNoiseMixer(), rng)
+
     def with_tree():
-        positions = example["self_play"](network, example["GAMES_PER_ROUND"], RootNoiseMixer(), rng)
-        return len(positions.value)
+        return sum(len(game.value) for game in itertools.islice(games, example["GAMES_PER_ROUND"]))
+
+    with_tree()  # From now on, as many positions are under way at the start as at the end.
 
     def with_bot(games=10):
         game, positions = pyspiel.load_game("connect_four"), 0

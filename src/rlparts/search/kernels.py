@@ -99,7 +99,7 @@ class Root(Protocol):
 
 
 class Arm(Protocol):
-    """An edge as a rule sees it, with each pending row counted as a visit that lost."""
+    """An edge as a rule sees it. A pending row is a visit, which on a new edge has lost."""
 
     prior: float
     visits: float
@@ -319,8 +319,8 @@ def list_arms(nodes: Nodes, edges: Edges, node: Node, count: int, loss: float, a
             arm.visits, arm.q = child.visits, child.q
             if child.pending and not math.isnan(loss):
                 arm.visits += child.pending
-                arm.q += (loss - child.q) * child.pending / arm.visits
-                arm.is_blocked = child.visits == 0
+                if not child.visits:
+                    arm.q, arm.is_blocked = loss, True
 
 
 @helper

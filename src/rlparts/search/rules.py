@@ -45,7 +45,7 @@ class Nodes:
         priors: `[N, A]` probabilities, with the mixer's noise at a root, and 0 at illegal actions.
         legal_mask: `[N, A]` booleans.
         visits: `[N, A]`, each edge's count as a float. In `Rule.score`, a row that awaits `expand`
-            counts as a visit whose return was the least Q in its tree.
+            counts as a visit. It leaves Q as it is, or on a new edge gives it the tree's least.
         q_values: `[N, A]`, each edge's mean return, and 0 if it is unvisited.
         value: `[N]`, the mean of `raw_value` and of each return through the node.
         raw_value: `[N]`, the value that the network gave the node.

@@ -134,8 +134,8 @@ class SearchTree(Subclassable):
         Until `expand`, another call gives the same again. `selected` has the root of each row.
 
         Args:
-            leaves: The most rows for each root. Each is one simulation, and counts as a loss until
-                it is answered. No new edge comes twice, so a small tree may give fewer.
+            leaves: The most rows for each root. Each is one simulation, and already counts as a
+                visit for the later ones. No new edge comes twice, so a small tree may give fewer.
 
         Returns:
             For N rows, by ascending root: the states of the nodes that those edges leave, in the
