@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rlparts.search import PUCT, GumbelRule, SearchTree
-from tests.search.oracle import Game, random_game
+from tests.search.oracle import Game, planted, random_game
 
 ROOTS = 200
 
@@ -41,21 +41,22 @@ def model(actions):
 
 
 def run_ours(game, legal, simulations, rule):
-    options = {"legal_mask": legal, "states": np.arange(ROOTS), "rule": rule}
-    priors, values, _ = game.network(np.arange(ROOTS))
-    return game.simulate(SearchTree(priors, values, simulations=simulations, **options))
+    return game.simulate(planted(game, ROOTS, simulations, legal_mask=legal, rule=rule))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("actions", "simulations"), [(4, 100), (40, 50)])
 def test_visits_equal_those_of_mctx(actions, simulations):
     game, legal = model(actions)
     theirs = run_mctx("muzero_policy", game, legal, simulations, dirichlet_fraction=0.0)
-    summary, ours = theirs.search_tree.summary(), run_ours(game, legal, simulations, PUCT())
+    summary = theirs.search_tree.summary()
+    ours = run_ours(game, legal, simulations, PUCT(normalize="siblings", fpu=None))
     equal = (ours.visits == np.asarray(summary.visit_counts)).all(1)
     assert equal.mean() >= 0.98
     assert np.isclose(ours.value, summary.value, atol=1e-4).mean() >= 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("actions", "simulations"), [(4, 100), (40, 50)])
 def test_the_gumbel_policy_equals_that_of_mctx(actions, simulations):
     game, legal = model(actions)
@@ -93,20 +94,43 @@ def tic_tac_toe():
 @pytest.mark.parametrize(
     ("rule", "stones", "simulations"),
     [
-        (PUCT(normalize=None), [0, 1, 2], 1600),
-        (PUCT(normalize=None), [3, 4, 5, 6, 7, 8], 400),
-        (PUCT(normalize="tree"), [4, 5, 6, 7, 8], 400),
-        (PUCT(), [5, 6, 7, 8], 400),
+        (PUCT(normalize=None, fpu=None), [0, 1, 2], 1600),
+        (PUCT(normalize=None, fpu=None), [3, 4, 5, 6, 7, 8], 400),
+        (PUCT(fpu=None), [4, 5, 6, 7, 8], 400),
+        (PUCT(), [4, 5, 6, 7, 8], 400),
+        (PUCT(normalize="siblings", fpu=None), [5, 6, 7, 8], 400),
         (GumbelRule(), [5, 6, 7, 8], 400),
     ],
-    ids=str,
+    ids=["raw-openings", "raw", "tree", "default", "siblings", "gumbel"],
 )
 def test_it_finds_the_minimax_move_in_tic_tac_toe(tic_tac_toe, rule, stones, simulations):
     """With no values but the ends', rules that rescale Q can settle too early in an opening."""
     game, exact = tic_tac_toe
     states = np.flatnonzero(np.isin((~game.legal).sum(1), stones))
     states = states[:: 1 + len(states) // 500]
-    priors, values, legal = game.network(states)
-    options = {"legal_mask": legal, "states": states, "rule": rule, "seed": 0}
-    moves = game.simulate(SearchTree(priors, values, simulations=simulations, **options)).move(0)
+    tree = SearchTree(**game.nodes(states), simulations=simulations, rule=rule, seed=0)
+    moves = game.simulate(tree).move(0)
     assert exact[states, moves].tolist() == exact[states].max(1).tolist()
+
+
+def rollout_values(game, states, rng):
+    """Play random moves to the end. Gives the result for the player to move."""
+    values, signs = np.zeros(len(states)), np.ones(len(states))
+    while signs.any():
+        edges = states, (rng.random((len(states), 9)) * game.legal[states]).argmax(1)
+        values += signs * game.rewards[edges]
+        states, signs = game.successors[edges], signs * game.discounts[edges]
+    return values
+
+
+@pytest.mark.slow
+def test_the_default_rule_with_rollouts_seldom_errs_in_tic_tac_toe(tic_tac_toe):
+    (game, exact), states, rng = tic_tac_toe, np.arange(4520), np.random.default_rng(0)
+    roots = game.nodes(states) | {"values": rollout_values(game, states, rng)}
+    tree = SearchTree(**roots, simulations=200, seed=0)
+    while tree.remaining:
+        answer = game.answer(*tree.select())
+        tree.expand(**answer | {"values": rollout_values(game, answer["states"], rng)})
+    wrong = np.count_nonzero(exact[states, tree.move(0)] < exact.max(1))
+    print(f"{wrong} wrong moves")
+    assert wrong <= 40

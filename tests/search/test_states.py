@@ -30,14 +30,14 @@ class Box:
 
 def play(wrap, unwrap):
     """Search twice, with the game's states in another form. Gives the last visits."""
-    tree = SearchTree(*GAME.network(np.arange(3))[:2], simulations=10, states=wrap(np.arange(3)))
+    tree = SearchTree(GAME.priors[:3], GAME.values[:3], simulations=10, states=wrap(np.arange(3)))
     for keep in None, [True, False, True]:
         if keep:
             tree.advance(tree.visits.argmax(1), keep)
         for _ in range(10):
             states, actions = tree.select()
             states = GAME.successors[np.asarray(unwrap(states)), actions]
-            tree.expand(*GAME.network(states)[:2], states=wrap(states))
+            tree.expand(GAME.priors[states], GAME.values[states], states=wrap(states))
     return tree.visits
 
 
@@ -81,7 +81,10 @@ def below_the_root(first, second):
     return tree.select()[0]
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
+@pytest.mark.parametrize(
+    "library",
+    ["numpy", *(pytest.param(name, marks=pytest.mark.slow) for name in ("torch", "jax.numpy"))],
+)
 def test_a_wider_dtype_loses_nothing(library):
     array = pytest.importorskip(library).asarray
     assert below_the_root(array(np.int8([0])), array([300])).tolist() == [300]
@@ -92,6 +95,21 @@ def test_a_wider_dtype_loses_nothing(library):
     else:  # These would round the integers to the floats' precision.
         with pytest.raises(ValidationError, match="states: expected dtype"):
             below_the_root(array([2049]), array(np.float16([0])))
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("jax.numpy", marks=pytest.mark.slow)])
+def test_a_state_comes_back_exactly_or_is_refused(library):
+    array = pytest.importorskip(library).asarray
+    if library == "numpy":
+        assert below_the_root(np.int32([0]), np.array([2**40 + 5])).tolist() == [2**40 + 5]
+    else:
+        with pytest.raises(ValidationError, match="states: expected dtype int32"):
+            below_the_root(array(np.int32([0])), np.array([2**40 + 5]))
+    tree = SearchTree([[1]], [0], simulations=1, states=np.array([2**60 + 1]))
+    tree.select()
+    with pytest.raises(ValidationError, match="states: expected dtype int64"):
+        tree.expand([[1]], [0], states=array(np.float32([0.5])))
+    assert tree.states.tolist() == [2**60 + 1]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +129,7 @@ def test_states_of_another_form_are_refused(first, second, message):
         below_the_root(first, second)
 
 
+@pytest.mark.slow
 def test_torch_tensors_stay_tensors_and_keep_no_graph():
     torch = pytest.importorskip("torch")
     weight = torch.ones((), requires_grad=True)
@@ -129,6 +148,7 @@ def test_torch_tensors_stay_tensors_and_keep_no_graph():
     assert tree.value.tolist() == [0.5]
 
 
+@pytest.mark.slow
 def test_jax_arrays_stay_jax_arrays():
     jax = pytest.importorskip("jax")
 

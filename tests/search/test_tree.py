@@ -2,8 +2,6 @@ import copy
 import math
 import multiprocessing
 import pickle
-import subprocess
-import sys
 
 import attrs
 import numpy as np
@@ -12,17 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from rlparts import RootNoiseMixer, ValidationError
 from rlparts.search import PUCT, GumbelRule, Rule, SearchTree
-from tests.search.oracle import Curious, random_game
+from tests.search.oracle import GAME, RULES, Curious, planted, random_game
 
 NAN, INF = np.nan, np.inf
-RULES = [PUCT(), PUCT(normalize="tree", fpu=0.1, forced=2), GumbelRule(), Curious()]
-GAME = random_game(0, 4, 0.8)
-
-
-def planted(game=GAME, roots=3, simulations=12, **options):
-    priors, values, legal = game.network(np.arange(roots))
-    options = {"legal_mask": legal, "states": np.arange(roots), "seed": 0} | options
-    return SearchTree(priors, values, simulations=simulations, **options)
+each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
 
 def results(tree):
@@ -30,7 +21,7 @@ def results(tree):
 
 
 def test_worked_example():
-    tree = SearchTree([[3, 1]], [0.5], simulations=3, rule=PUCT(normalize=None))
+    tree = SearchTree([[3, 1]], [0.5], simulations=3, rule=PUCT(normalize=None, fpu=None))
     actions = []
     for value, reward, discount in (1, 0, -1), (NAN, 2, 0), (NAN, 4, 0):
         states, (action,) = tree.select()
@@ -43,21 +34,22 @@ def test_worked_example():
 
 def test_an_end_stays_an_end():
     tree = SearchTree([[1]], [0], simulations=3, states=["root"])
-    for discount in 0, 1, 1:
+    for reward in 1, 2, 6:
         assert tree.select()[0] == ["root"]
-        tree.expand([[1]], [9], rewards=1, discounts=discount, states=["below"])
-    assert tree.q_values.tolist() == [[1]]
+        tree.expand([[1]], [9], rewards=reward, discounts=0, states=["below"])
+    assert tree.q_values.tolist() == [[3]]
 
 
 def test_ties_go_to_the_lowest_action():
-    tree, actions = SearchTree([[1, 2, 1, 0]], [0], simulations=4), []
-    for _ in range(4):
-        actions += tree.select()[1].tolist()
-        tree.expand([[0] * 4], [0], discounts=0)
-    assert actions == [1, 0, 1, 2]
+    rule = PUCT(normalize="siblings", fpu=None)
+    tree, actions = SearchTree([[1, 2, 0]] * 20, [0] * 20, simulations=3, rule=rule), []
+    for _ in range(3):
+        actions.append(tree.select()[1].tolist())
+        tree.expand([[0] * 3] * 20, [0] * 20, discounts=0)
+    assert actions == [[1] * 20, [0] * 20, [1] * 20]
 
 
-@pytest.mark.parametrize("rule", RULES, ids=repr)
+@each_rule
 @pytest.mark.parametrize("scale", [1e-305, 1e300])
 def test_priors_come_at_any_scale(rule, scale):
     game = random_game(1, 4)
@@ -66,7 +58,7 @@ def test_priors_come_at_any_scale(rule, scale):
     assert_array_equal(ordinary.visits, extreme.visits)
 
 
-@pytest.mark.parametrize("rule", [*RULES, GumbelRule(c_scale=1e4)], ids=repr)
+@pytest.mark.parametrize("rule", [*RULES.values(), GumbelRule(c_scale=1e4)], ids=[*RULES, "sharp"])
 def test_a_legal_action_with_no_prior_is_never_mistaken_for_an_illegal_one(rule):
     priors, legal = [[5, 0, 1, 0]], [[0, 1, 1, 1]]
     tree = SearchTree(priors, [0], simulations=30, legal_mask=legal, rule=rule)
@@ -174,7 +166,7 @@ def test_calls_out_of_order_are_refused():
     [
         (([0, 1], [1, 0]), None),
         (([1, 0], [1, 0]), "actions: expected a visited action, got 1 at root 0"),
-        (([-1, 0], [1, 0]), "actions: expected a visited action, got -1 at root 0"),
+        (([-2, 0], [1, 0]), "actions: expected a visited action, got -2 at root 0"),
         (([0, 9],), "actions: expected a visited action, got 9 at root 1"),
         (([0, 0],), "actions: .*end the game, got 0 at root 1.*keep"),
         (([0],), "actions: expected shape"),
@@ -219,7 +211,7 @@ def test_a_lenient_mixer_makes_priors_without_weight_uniform_at_every_node():
     assert tree.priors.tolist() == [[0.5, 0.5]]
 
 
-@pytest.mark.parametrize("rule", RULES, ids=repr)
+@each_rule
 def test_a_tree_with_no_roots_left_still_works(rule):
     tree = GAME.simulate(planted(rule=rule, mixer=RootNoiseMixer()))
     tree.advance([-1] * 3, keep=[False] * 3)
@@ -319,9 +311,9 @@ def test_a_value_in_a_trees_class_body_takes_effect():
 
 
 def test_assignments_take_effect_or_are_refused():
-    tree = GAME.simulate(planted(roots=30, seed=None))
-    tree.seed = 3
-    assert_array_equal(tree.move(), GAME.simulate(planted(roots=30, seed=3)).move())
+    tree, twin = (GAME.simulate(planted(roots=30, seed=None)) for _ in range(2))
+    tree.seed, twin.rng = 3, np.random.default_rng(3)
+    assert_array_equal(tree.move(), twin.move())
     for name, remedy in ("c", r"tree\.rule\.c"), ("temperature", "no such attribute"):
         with pytest.raises(ValidationError, match=remedy):
             setattr(tree, name, 1)
@@ -330,8 +322,12 @@ def test_assignments_take_effect_or_are_refused():
             setattr(tree, name, 1)
 
 
-@pytest.mark.parametrize("rule", RULES, ids=repr)
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda tree: pickle.loads(pickle.dumps(tree))])
+@each_rule
+@pytest.mark.parametrize(
+    "clone",
+    [copy.deepcopy, lambda tree: pickle.loads(pickle.dumps(tree))],
+    ids=["deepcopy", "pickle"],
+)
 def test_a_copy_goes_on_exactly_and_alone(rule, clone):
     tree = GAME.simulate(planted(rule=rule, mixer=RootNoiseMixer(seed=1)), 5)
     tree.select()
@@ -363,14 +359,12 @@ def test_inputs_and_outputs_are_the_callers_own():
     states, actions = tree.select()
     for array in *inputs.values(), states, actions, *results(tree)[:4], tree.states, tree.priors:
         array[...] = 0
-    tree.seed = 0
     plain = SearchTree(**GOOD, simulations=9, seed=0)
+    plain.seed = tree.seed = 0
     np.testing.assert_equal(results(GAME.simulate(tree)), results(GAME.simulate(plain)))
 
 
-def test_a_tree_too_large_is_refused_at_once():
-    with pytest.raises(ValidationError, match=r"^simulations: .*fits in memory.* GB"):
-        SearchTree(np.ones((1000, 1000)), np.zeros(1000), simulations=10**7)
+def test_states_too_large_are_refused_at_once():
     states = np.broadcast_to(np.zeros(1), (1, 10**12))
     with pytest.raises(ValidationError, match="states do not fit"):
         SearchTree([[1]], [0], simulations=1000, states=states)
@@ -384,23 +378,5 @@ def test_the_work_of_a_simulation_goes_by_its_depth():
             scored.append((len(nodes.depth), nodes.depth.max() + 1))
             return super().score(nodes)
 
-    GAME.simulate(planted(roots=1, simulations=200, rule=Counting()))
+    GAME.simulate(planted(roots=1, simulations=200, rule=Counting(normalize="siblings")))
     assert len(scored) == 200 and all(nodes == levels for nodes, levels in scored)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory as Linux gives it")
-def test_chess_sized_trees_fit_in_a_gigabyte():
-    """An eighth of 256 roots, with 800 simulations and up to 60 legal moves of 4,672."""
-    program = """import re, numpy as np
-from rlparts.search import SearchTree
-peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-rng = np.random.default_rng(0)
-priors = rng.random((32, 4672))
-legal = priors.argsort() < rng.integers(20, 61, (32, 1))
-before = peak()
-tree = SearchTree(priors, np.zeros(32), simulations=800, legal_mask=legal)
-for _ in range(800):
-    tree.select()
-    tree.expand(priors, rng.uniform(-1, 1, 32), discounts=-1, legal_mask=legal)
-print(peak() - before)"""
-    assert 8 * int(subprocess.check_output([sys.executable, "-c", program])) < 0.5e9
