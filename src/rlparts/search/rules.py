@@ -233,8 +233,8 @@ class GumbelRule(Rule):
             the candidates, with -inf at the other actions, and the visits before this search.
         """
         legal, noise = LegalActions(roots.legal_mask), self.gumbel
-        if noise is not None and roots.root.max(initial=0) >= len(roots.root):
-            noise = noise.take(roots.root, 0, mode="clip")  # Only some roots begin a search.
+        if noise is not None and len(noise) > len(roots.root):
+            noise = noise[roots.root]  # Only some roots begin a search.
         logits = _log(roots.priors.take(legal.index))
         index, scores = draw_candidates(
             legal, logits, noise, rng, self.max_considered, self.gumbel_scale

@@ -255,6 +255,8 @@ class Search:
             edges = int(t.nodes["edge_count"][t.roots["node"][roots]].sum())
         roomy = self.with_room(len(roots), edges)
         self.trees, self.states, self.queue = roomy.trees, roomy.states, roomy.queue
+        if isinstance(self.rule, GumbelRule) and self.rule.gumbel is not None:
+            check_shape("gumbel", self.rule.gumbel, (len(self.trees.roots), len(self.trees.arms)))
         kernels.start(self.trees, roots, rng.random(len(roots)), priors, self.queue)
         if type(self.rule).start is not Rule.start and (len(roots) or not len(t.roots)):
             most = int(budgets.max(initial=0))
