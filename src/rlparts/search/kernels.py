@@ -302,6 +302,12 @@ def known_bounds(bounds: Array, root: int, player: int) -> tuple[float, float]:
 
 
 @helper
+def bounds_width(bounds: Array, root: int, player: int) -> float:
+    """It is -inf before the first Q, so it grows whenever the bounds move."""
+    return bounds[root, player, 1] - bounds[root, player, 0]  # type: ignore[no-any-return]
+
+
+@helper
 def widen_bounds(bounds: Array, root: int, player: int, q: float) -> None:
     bounds[root, player, 0] = min(bounds[root, player, 0], q)
     bounds[root, player, 1] = max(bounds[root, player, 1], q)
@@ -758,10 +764,10 @@ def list_stale(t: Trees, queue: Array) -> int:
     while head < size:
         root, at, depth = queue[ROOT, head], queue[NODE, head], queue[DEPTH, head]
         node, head = t.nodes[at], head + 1
-        low, high = known_bounds(t.bounds, root, node.player)
+        span = bounds_width(t.bounds, root, node.player)
         if node.is_chance:
             node.choice = choose(t, root, node)
-        elif node.is_stale or (t.settings[0].uses_bounds and node.scored_span != high - low):
+        elif node.is_stale or (t.settings[0].uses_bounds and node.scored_span != span):
             listed = push(queue, listed, root, at, depth)
         for index in range(node.opened):
             child = t.edges[node.first_edge + index].child
@@ -776,14 +782,15 @@ def store_choices(t: Trees, entries: Array, scores: Array) -> int:
     """Choose by a rule's `[N, A]` scores. Returns the first row with a legal NaN, or `NONE`."""
     for row in range(entries.shape[1]):
         node = t.nodes[entries[NODE, row]]
-        low, high = known_bounds(t.bounds, entries[ROOT, row], node.player)
+        low, _ = known_bounds(t.bounds, entries[ROOT, row], node.player)
         list_arms(t.nodes, t.edges, node, node.edge_count, low, t.arms)
         for i in range(node.edge_count):
             t.arms[i].score = scores[row, t.arms[i].action]
             if math.isnan(t.arms[i].score):
                 return row
         node.choice = best_arm(t.arms, node.edge_count, node)
-        node.is_stale, node.scored_span = False, high - low
+        node.is_stale = False
+        node.scored_span = bounds_width(t.bounds, entries[ROOT, row], node.player)
     return NONE
 
 
