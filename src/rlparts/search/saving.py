@@ -17,6 +17,9 @@ def check_tables(state: State) -> None:
     their_roots, leaves, their_states, _ = state["selected"]
     counts, opened, parents = nodes["edge_count"], nodes["opened"], nodes["parent"]
     ids, tops, players = np.arange(len(counts)), len(state["bounds"]), state["columns"] or 1
+    for table, rows in (nodes, len(ids)), (edges, len(edges["action"])), (roots, tops):
+        _require(all(column.shape == (rows,) for column in table.values()))
+    _require(state["rewards"].shape == (len(ids), players))
     firsts = counts.cumsum() - counts
     _require(_within(counts, 0, state["actions"]) and counts.sum() == len(edges["action"]))
     _require(_within(opened, 0, counts) and np.array_equal(nodes["first_edge"], firsts))
@@ -29,6 +32,10 @@ def check_tables(state: State) -> None:
     _require(_within(parents, -1, ids - 1) and _within(leaves, tops, len(ids) - 1))
     _require(_within(their_roots, 0, tops - 1) and np.array_equal(their_states, parents[leaves]))
     _require(not counts[leaves].any() and _within(roots["remaining"], 0, roots["simulations"]))
+    # A new edge is selected once, and each row has a simulation to spend.
+    new = leaves[nodes["visits"][leaves] == 0]
+    _require(len(set(new.tolist())) == len(new))
+    _require(_within(np.bincount(their_roots, minlength=tops), 0, roots["remaining"]))
 
 
 def _within(values: Array, low: int, high: Any) -> bool:
