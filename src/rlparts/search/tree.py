@@ -315,7 +315,9 @@ class SearchTree(Subclassable):
             ValidationError: An index is out of range or repeated, or as for the constructor.
         """
         roots = self._indices_(roots)
-        if not len(roots) and not len(as_array("priors", priors)):
+        if not len(roots):
+            if as_array("priors", priors).size:
+                raise invalid("priors", "no rows, as `roots` names none", "some")
             return
         last = self._search_.trees.roots["simulations"][roots]
         budgets = _budgets(last if simulations is None else simulations, len(roots))
