@@ -22,6 +22,7 @@ from rlparts import (
     Prioritized,
     ReplayBuffer,
     RootNoiseMixer,
+    SearchTree,
     Sequences,
     ShapedDirichletNoise,
     Sparse,
@@ -304,3 +305,49 @@ def test_trees(rule, moment):
     kept = tree.visits.sum(1)
     finish(tree, form)
     assert (tree.visits.sum(1) == kept + 6).all()
+
+
+def rich_nodes(numbers):
+    """Nodes of that game with three players, and with chance at every fourth state."""
+    return {
+        "priors": 1 + (numbers[:, None] + np.arange(3)) % 4,
+        "values": np.sin(numbers[:, None] + np.arange(3)),
+        "states": numbers,
+        "chance": numbers % 4 == 3,
+        "players": numbers % 3,
+    }
+
+
+def rich_answer(tree):
+    parents, actions = tree.select(3)
+    numbers = 3 * parents + actions + 1
+    tree.expand(**rich_nodes(numbers), rewards=np.eye(3)[actions] / 8, discounts=numbers % 7 != 5)
+
+
+def rich_tree(rule):
+    """Of its three roots, one has advanced and one was replaced. Several leaves await an answer."""
+    options = {"rule": RULES[rule], "mixer": RootNoiseMixer(seed=1), "seed": 2}
+    tree = SearchTree(**rich_nodes(np.arange(3)), simulations=[9, 20, 12], **options)
+    for _ in range(3):
+        rich_answer(tree)
+    tree.advance([tree.best_line()[0], -1, -1])
+    tree.replace([2], **rich_nodes(np.array([3])), simulations=7)
+    rich_answer(tree)
+    tree.select(3)
+    return tree
+
+
+@needs_numpy_2
+@pytest.mark.parametrize("rule", RULES)
+def test_trees_with_leaves_chance_and_players(rule):
+    """Each is a `rich_tree`, stored with what it reported then and at the end of its search."""
+    saved = unpickled("trees", 3)[rule]
+    tree = saved["tree"]
+    assert repr(tree.rule) == repr(RULES[rule])
+    assert_same(report(tree), saved["report"])
+    assert_same((tree.selected, *tree.select()), saved["selected"])
+    assert len(tree.selected) > len(tree)
+    while tree.remaining:
+        rich_answer(tree)
+    for name, value in report(tree).items():
+        np.testing.assert_allclose(value, saved["finished"][name])

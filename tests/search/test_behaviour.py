@@ -214,7 +214,7 @@ def test_bad_budgets_are_refused(budget):
         ([-1, 0], {}, "roots: "),
         ([True, True], {}, "roots: expected shape"),
         ([0], {}, "values: expected shape"),
-        ([], {}, "values: expected shape"),
+        ([], {}, "priors: expected no rows"),
         ([2, 1], {"values": [np.nan, 0]}, "values: .*nan at root 2"),
         ([2, 1], {"simulations": [1, 0]}, "simulations: "),
         ([2, 1], {"explore": [True] * 3}, "explore: expected shape"),

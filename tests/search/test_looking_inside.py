@@ -36,7 +36,7 @@ def test_node(tree):
 
 
 @pytest.mark.parametrize(
-    "path", [[1, 0], [1, 1], [2], [-1], [2**32 + 1], [0, 0, 0], [0.5], 1], ids=str
+    "path", [[1, 0], [1, 1], [2], [-1], [2**32 + 1], [0, 0, 0], [0.5]], ids=str
 )
 def test_a_path_must_lead_to_a_node(tree, path):
     with pytest.raises(ValidationError, match=r"^path: "):

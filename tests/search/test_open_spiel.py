@@ -111,7 +111,7 @@ def test_the_move_and_q_converge_to_an_exact_solvers(name, rule, leaves):
     states = np.flatnonzero(has_a_choice & (exact.max(1) > exact[:, :2].min(1)))[::-1]
     states = states[:: 1 + len(states) // 24]
     errors = []
-    for simulations in 50, 500, 10000:
+    for simulations in 50, 500, 20000:
         tree = SearchTree(**game.nodes(states), simulations=simulations, rule=rule, seed=0)
         moves = game.simulate(tree, leaves=leaves).move(0)
         regret = exact[states].max(1) - exact[states, moves]

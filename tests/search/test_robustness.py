@@ -102,7 +102,7 @@ INDICES = [
 @pytest.mark.parametrize("path", INDICES)
 def test_a_pickle_with_an_index_out_of_range_is_refused(path, number):
     holder, name = holder_of(state := saved_state(), path)
-    holder[name][0] = number
+    holder[name][..., 0] = number
     with pytest.raises(ValidationError, match=r"^tree: "):
         opened(state)
 
@@ -123,8 +123,8 @@ def test_a_pickle_that_contradicts_itself_is_refused(damage):
     assert len(opened(copy.deepcopy(state)).selected) > 1
     search = state["_search_"]
     if damage == "twice":
-        leaves = search["selected"]
-        leaves[:] = leaves[search["nodes"]["visits"][leaves].argmin()]
+        rows = search["selected"]
+        search["selected"] = rows[:, [search["nodes"]["visits"][rows[1]].argmin()] * 2]
     elif damage == "no budget":
         search["roots"]["remaining"][:] = 0
     elif damage == "cycle":

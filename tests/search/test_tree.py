@@ -115,6 +115,7 @@ GOOD = {"priors": np.ones((3, 4)), "values": np.zeros(3), "states": np.arange(3)
         ({"mixer": 0.25}, "mixer"),
         ({"states": (1, 2, 3)}, "states.0: expected a list of objects"),
         ({"rule": GumbelRule(gumbel=[[0] * 4])}, "gumbel: expected shape"),
+        ({"rule": GumbelRule(gumbel=[[0] * 4] * 4)}, "gumbel: expected shape"),
     ],
 )
 def test_a_refused_tree_names_the_cause_and_draws_nothing(fault, message):
