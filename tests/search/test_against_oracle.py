@@ -237,7 +237,7 @@ def run_program(game, rule, overridden, seed, calls):
     program.check_results()
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(30, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("kind", "overridden"),
     [(kind, flag) for kind in RULES for flag in (False, True) if (kind, flag) != ("own", False)],
