@@ -213,12 +213,9 @@ class Search:
         return min(seen), max(seen)
 
     def statistics(self, node):
-        """Give the visits and Q, in which each pending row is a visit that lost."""
-        loss = self.bounds(node)[0]
-        returns = {a: done + [loss] * node.pending[a] for a, done in node.edge_returns.items()}
-        return {a: len(x) for a, x in returns.items()}, {
-            a: mean(x) for a, x in returns.items() if x
-        }
+        """Give the visits, with the pending rows, and Q, which on a new edge is then the least."""
+        visits = {a: done + node.pending[a] for a, done in node.visits.items()}
+        return visits, {a: self.bounds(node)[0] for a in visits if visits[a]} | node.q
 
     def scores(self, node, depth):
         (visits, q), priors, rule = self.statistics(node), node.priors, self.rule
