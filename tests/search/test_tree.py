@@ -208,7 +208,7 @@ def test_a_lenient_mixer_makes_priors_without_weight_uniform_at_every_node():
     tree = SearchTree([[0, 0]], [0], simulations=1, mixer=RootNoiseMixer(0, on_zero_mass="uniform"))
     tree.select()
     tree.expand([[0, 0]], [0])
-    tree.advance([0])
+    tree.advance(tree.move())
     assert tree.priors.tolist() == [[0.5, 0.5]]
 
 
