@@ -381,3 +381,18 @@ def test_the_work_of_a_simulation_goes_by_its_depth():
 
     GAME.simulate(planted(roots=1, simulations=200, rule=Counting(normalize="siblings")))
     assert len(scored) == 200 and all(nodes == levels for nodes, levels in scored)
+
+
+@pytest.mark.parametrize("rule", [PUCT(), GumbelRule(), Curious()], ids=["puct", "gumbel", "own"])
+def test_a_refused_replace_keeps_the_selection(rule):
+    def search(refuses):
+        tree = SearchTree([[3, 2, 1]] * 2, [0, 0], simulations=9, rule=rule, seed=0)
+        while tree.remaining:
+            _, actions = tree.select(2)
+            if refuses:
+                with pytest.raises(ValidationError, match="values"):
+                    tree.replace([1], [[1, 1, 1]], [NAN])
+            tree.expand([[1, 2, 3]] * len(actions), np.sin(actions + tree.remaining))
+        return tree.visits, tree.q_values, tree.move()
+
+    np.testing.assert_equal(search(True), search(False))

@@ -55,7 +55,8 @@ class SearchTree(Subclassable):
         legal_mask: `[B, A]`. If it is left out, every action is legal.
         states: What `select` should give back for the roots: a list of B objects, or any nest of
             `[B, ...]` arrays or tensors. Objects are never copied; tensors stay on their device.
-        chance: `[B]`, the roots at which chance moves. Their priors are probabilities of outcomes.
+        chance: `[B]`, the roots at which chance moves. Their priors are probabilities of outcomes,
+            and with `players` their Q is player 0's.
         players: `[B]`, who moves at each root, as a column of `values`. Leave it out for one
             player, or for two whose returns sum to 0.
         explore: Whether the mixer's noise goes to the roots: one flag, or `[B]`.
