@@ -242,12 +242,14 @@ class EpisodeOracle(Oracle):
     def drawable(self):
         if (view := self.view) is None:
             return list(self.ids)
-        return [
-            id_
-            for id_ in self.ids
-            if self.links[id_].place % view.stride == 0
-            and (view.pad or len(self.onwards(id_, view.across_episodes)) >= view.length)
-        ]
+
+        def is_finished(id_):
+            ids = self.onwards(id_, view.across_episodes)
+            if view.pad is True or (view.length and len(ids) >= view.length):
+                return True
+            return view.pad == "ends" and not view.across_episodes and self.links[ids[-1]].ends
+
+        return [i for i in self.ids if self.links[i].place % view.stride == 0 and is_finished(i)]
 
     def unflagged_resets(self):
         return sum(self.links[id_].unflagged_reset for id_ in self.ids)
@@ -317,9 +319,15 @@ class EpisodeOracle(Oracle):
         ids = [-1] * (view.before - len(earlier)) + [*earlier, *onwards]
         ids += [-1] * (view.length - len(onwards))
         by_id = {-1: tree_map(np.zeros_like, steps[0])} | earlier | onwards
-        row = stack([by_id[i] for i in ids])
-        for path in view.first_only:
-            row = replaced(row, path, at_path(steps[0], path))
+        over_time = [by_id[i] for i in ids]
+        if view.fill == "edge":
+            real = [t for t, i in enumerate(ids) if i >= 0]
+            over_time = [over_time[min(max(t, real[0]), real[-1])] for t in range(len(ids))]
+        row = stack(over_time)
+        at = dict.fromkeys(view.first_only, 0) | (view.at or {})
+        for path, times in sorted(at.items()):  # A container, and then its parts.
+            picked = [at_path(over_time[view.before + t], path) for t in np.ravel(times)]
+            row = replaced(row, path, stack(picked) if np.ndim(times) else picked[0])
         for path in view.omit:
             row = replaced(row, path, None)
         return SequenceRow(row, np.array(ids) >= 0), ids if view.step_ids else id_

@@ -36,14 +36,14 @@ def lambda_returns(
     next_values: ArrayLike,
     *,
     n: int | None = None,
-    lam: float = 1,
+    lam: ArrayLike = 1,
     mask: ArrayLike | None = None,
     cut: ArrayLike | None = None,
     axis: int | None = None,
 ) -> Array:
     """Return the λ-return of every step, looking at most `n` steps ahead.
 
-        G[t] = r[t] + d[t] * ((1 - lam) * v[t] + lam * G[t + 1])
+        G[t] = r[t] + d[t] * ((1 - lam[t]) * v[t] + lam[t] * G[t + 1])
 
     The sum stops with `r[t] + d[t] * v[t]` at the n-th step, at the last step, at the last one
     before padding, and where `cut` is true. GAE is the result less the values of the steps' own
@@ -56,7 +56,7 @@ def lambda_returns(
         next_values: `[..., T]`, the value of each step's `next_obs`. It may be NaN where the
             discount is 0.
         n: The most rewards in one return. None sets no limit.
-        lam: λ, from 0 (one-step targets) to 1 (n-step returns).
+        lam: λ, from 0 (one-step targets) to 1 (n-step returns): `[..., T]`, or one number.
         mask: `[..., T]`, false at padding. Any input may be NaN there.
         cut: `[..., T]`, true where an episode was truncated.
         axis: The time axis of all of these. None means the last.
@@ -78,14 +78,14 @@ def lambda_returns(
     next_values = check_shape("next_values", as_array("next_values", next_values), shape, remedy)
     if discounts.ndim:
         check_shape("discounts", discounts, shape, remedy)
-    dtype = _result_dtype(rewards, discounts, next_values)
+    lams = as_array("lam", lam)
+    dtype = _result_dtype(rewards, discounts, next_values, lams)
     if axis is None and shape[-1] == 1 and rewards.size > 1:  # As a value head gives it.
         remedy = "Drop the last axis, or pass axis=-1 if the sequences are one step long."
         raise invalid("axis", f"the time axis of shape {shape}", "none", remedy)
     axis = -1 if axis is None else check_count("axis", axis, -len(shape), len(shape) - 1)
     length = shape[axis]
     n = length if n is None else check_count("n", n)
-    lam = check_number("lam", lam, 0, 1)
 
     if mask is not None:
         mask = as_mask("mask", mask, shape)
@@ -106,7 +106,12 @@ def lambda_returns(
         array.swapaxes(axis, 0).astype(precision, order="C", copy=False)
         for array in (rewards, discounts, next_values)
     )
-    slope = d * lam
+    if lams.ndim:
+        lams = np.where(discounts == 0, 0, check_shape("lam", lams, shape, remedy))
+        require("lam", lams, (lams >= 0) & (lams <= 1), "from 0 to 1")
+        slope = d * lams.swapaxes(axis, 0).astype(precision)
+    else:
+        slope = d * check_number("lam", lam, 0, 1)
     slope[-1:] = 0
     if cut is not None:
         slope[as_mask("cut", cut, shape).swapaxes(axis, 0)] = 0
@@ -177,6 +182,7 @@ _TRANSFORMS: dict[str | None, tuple[Callable[[Array], Array], ...]] = {
     "muzero": (_muzero, _muzero_inverse),
     "symlog": (lambda x: np.sign(x) * np.log1p(abs(x)), lambda y: np.sign(y) * np.expm1(abs(y))),
 }
+_TRANSFORMS["symexp"] = _TRANSFORMS["symlog"][0], lambda y: y  # Its support is not squashed.
 
 
 @attrs.frozen
@@ -191,7 +197,8 @@ class TwoHot:
         high: The last bin.
         bins: The number of bins, at least 2.
         transform: None, "muzero" for `sign(x) * (sqrt(|x| + 1) - 1) + 0.001 * x`, or "symlog" for
-            `sign(x) * ln(|x| + 1)`.
+            `sign(x) * ln(|x| + 1)`, as in TD-MPC2. DreamerV3's "symexp" has the bins of "symlog",
+            but splits and averages raw values.
 
     Raises:
         ValidationError: An argument is out of its range, or `high` is not above `low`.
@@ -200,18 +207,21 @@ class TwoHot:
     low: float = attrs.field(**checked(check_number, "low", -1e300, 1e300))
     high: float = attrs.field(**checked(check_number, "high", -1e300, 1e300))
     bins: int = attrs.field(**checked(check_count, "bins", 2, MAX_BINS))
-    transform: Literal["muzero", "symlog"] | None = None
+    transform: Literal["muzero", "symlog", "symexp"] | None = None
 
     def __attrs_post_init__(self) -> None:
         if self.high <= self.low:
             raise invalid("high", f"a number above low={self.low}", str(self.high))
         if self.transform is not None:
-            check_choice("transform", self.transform, ("muzero", "symlog"))
+            check_choice("transform", self.transform, ("muzero", "symlog", "symexp"))
+        if self.transform == "symexp":  # Beyond this, a bin is too large for a float.
+            check_number("low and high", max(-self.low, self.high), 0, 700)
 
     @property
     def support(self) -> Array:
-        """`[bins]`: where the bins lie, after `transform`."""
-        return np.linspace(self.low, self.high, self.bins)
+        """`[bins]`: where the bins lie, after `transform`. Under "symexp", as raw values."""
+        even = np.linspace(self.low, self.high, self.bins)
+        return _TRANSFORMS["symlog"][1](even) if self.transform == "symexp" else even
 
     def encode(self, values: ArrayLike) -> Array:
         """Split each value between two neighbouring bins, so that their weighted mean is the value.
@@ -229,12 +239,15 @@ class TwoHot:
         values = as_array("values", values)
         require("values", values, values == values, "numbers other than NaN")
         squash, _ = _TRANSFORMS[self.transform]
-        squashed = squash(values.astype(np.float64).ravel())
-        inside = squashed.clip(self.low, self.high)
+        raw = values.astype(np.float64).ravel()
+        inside = squash(raw).clip(self.low, self.high)
         last = self.bins - 1
         position = np.minimum((inside - self.low) * last / (self.high - self.low), last)
         lower = np.minimum(position.astype(np.intp), last - 1)
         upper_share = position - lower
+        if self.transform == "symexp":
+            below, above = self.support[[lower, lower + 1]]
+            upper_share = (raw.clip(below, above) - below) / (above - below)
         probabilities = np.zeros(values.size * self.bins, _result_dtype(values))
         lower += np.arange(0, probabilities.size, self.bins)
         probabilities[lower] = 1 - upper_share

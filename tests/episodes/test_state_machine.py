@@ -65,14 +65,28 @@ class Overriding(EpisodeBuffer):
         return super().append(step, stream)
 
 
+class FinishedReturns(ReturnsToEnd):
+    pad = "ends"
+
+
 def any_view(rng):
     if rng.random() < 0.35:
         n_step = [NStep(1, 0.5), NStep(3, 0.5), NStep(10, 0.5)]
-        return pick(rng, [None, *n_step, ReturnsToEnd(0.5), ReturnsToEnd(1)])
+        to_the_end = [ReturnsToEnd(0.5), ReturnsToEnd(1), FinishedReturns(0.5)]
+        return pick(rng, [None, *n_step, *to_the_end])
+    length, before = pick(rng, [1, 2, 3, 3, 10]), pick(rng, [0, 0, 1, 3])
+    times = rng.integers(-before, length, 4).tolist()
+    at = {
+        "obs.achieved_goal": times[0],
+        "terminated": times[1:],
+        "next_obs.desired_goal": times[2:],
+    }
     return Sequences(
-        pick(rng, [1, 2, 3, 3, 10]),
-        before=pick(rng, [0, 0, 1, 3]),
-        pad=pick(rng, [True, False]),
+        length,
+        before=before,
+        pad=pick(rng, [True, False, "ends"]),
+        fill=pick(rng, ["zeros", "edge"]),
+        at=pick(rng, [None, at, {key: times for key in at if key.startswith("obs")}]),
         stride=pick(rng, [1, 1, 1, 2, 3, 10**9]),
         across_episodes=pick(rng, [True, False]),
         step_ids=pick(rng, [True, False]),
@@ -224,6 +238,17 @@ class Pair:
             steps = list(map(self.envs.step, streams))
             self.expect(self.buffer.append_batch(stack(steps)), steps, streams)
 
+    def append_rollout(self, rng, count):
+        named = pick(rng, [None, [5, 0], [1]])
+        times, streams = 1 + count // 3, named or list(range(self.width))
+        steps = list(map(self.envs.step, streams * times))
+        errors = self.errors(rng, len(steps))
+        by_time = pick(rng, [lambda array: array, list])
+        rollout = tree_map(lambda x: by_time(x.reshape(times, -1, *x.shape[1:])), stack(steps))
+        priorities = errors and np.reshape(errors, (times, -1))
+        ids = self.buffer.append_rollout(rollout, named, priorities=priorities)
+        self.expect(ids, steps, streams * times, errors)
+
     def extend(self, rng, count):
         stream, errors, way = pick(rng, STREAMS), self.errors(rng, count), rng.integers(3)
         steps = [self.envs.step(stream) for _ in range(count)]
@@ -265,7 +290,9 @@ class Pair:
 
     def write_anyhow(self, rng, count):
         ways = [self.append, self.append_batch, self.step_a_vector_env, self.extend] * 2
-        way = pick(rng, [*ways, self.append_episode, self.end_episode, self.abandon])
+        way = pick(
+            rng, [*ways, self.append_rollout, self.append_episode, self.end_episode, self.abandon]
+        )
         (self.step_a_vector_env if rng.random() < self.regularity else way)(rng, count)
 
     def merge(self, rng, source):
@@ -517,5 +544,6 @@ class Machine(RuleBasedStateMachine):
 
 
 @rounds
-def test_against_the_oracle(seed):
+def test_against_the_oracle(seed, monkeypatch):
+    monkeypatch.setattr("rlparts.replay.storage.ring._BLOCK", 4)  # So that there are several.
     run_a_round(Machine, seed, steps=15)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rlparts.episodes.links import NO_STEP, UNFLAGGED_RESET, Links
+from rlparts.episodes.window import forward
 from rlparts.validation import Array, State, check_count, invalid
 
 RUN = 8  # This many episodes in a row are an error,
@@ -38,7 +39,7 @@ class Audit:
         self._scanned = 0  # The resets before this id have been made suspects.
         self._longest_run = 0
 
-    def start_over(self) -> None:
+    def _start_over(self) -> None:
         """Have the next check look at all steps again."""
         self.due, self._scanned, self._suspects = 0, 0, sorted(self.abandoned)
 
@@ -47,10 +48,20 @@ class Audit:
         ring = self._links.ring
         if len(self.abandoned) > 2 * ring.count:
             self.abandoned = {id_ for id_ in self.abandoned if id_ >= ring.first_id}
-            self.start_over()
+            self._start_over()
         self.due = 0
         self._suspects += ids
         self.abandoned.update(ids)
+
+    def note_cuts(self, cuts: Array) -> None:
+        """Note that flags are about to end episodes at these slots, and so shorten what follows."""
+        links, ring = self._links, self._links.ring
+        self.abandoned -= set(ring.ids_at(cuts).tolist())
+        if len(self._suspects) > ring.count:
+            self._start_over()
+        later = forward(links.next_on_stream, cuts[~links.is_last(cuts)], RUN * SHORT)
+        self.due = 0
+        self._suspects += set(ring.ids_at(later[links.is_last(later)]).tolist())
 
     def note_batch(self, rows: int) -> None:
         """Judge the newest `rows` steps, which came in an `append_batch` without `streams`."""

@@ -15,7 +15,7 @@ from rlparts.episodes.hindsight import Hindsight
 from rlparts.episodes.links import MAX_STREAMS
 from rlparts.episodes.step import Step, StepLayout, check_step
 from rlparts.episodes.views import SavedView, View, check_view, describe_view, restored_view
-from rlparts.nest import Node
+from rlparts.nest import Node, map_leaves
 from rlparts.replay.buffer import ReplayBuffer, check_many
 from rlparts.replay.contents import Batch, Ids
 from rlparts.replay.storage.fields import as_rows, count_rows
@@ -23,6 +23,7 @@ from rlparts.replay.storage.layout import Layout
 from rlparts.replay.storage.memory import Memory
 from rlparts.replay.storage.ring import Ring
 from rlparts.validation import (
+    MAX_COUNT,
     Array,
     State,
     as_array,
@@ -32,6 +33,7 @@ from rlparts.validation import (
     check_instance,
     check_shape,
     checked,
+    describe,
     extremes,
     invalid,
     require,
@@ -181,6 +183,20 @@ class EpisodeBuffer(ReplayBuffer[Any]):
                 contents.audit.note_batch(rows)
             return ids
 
+    def append_rollout(self, steps: Step, streams: Any = None, *, priorities: Any = None) -> Ids:
+        """Store T steps of each of N envs, as `append_batch` would one time after another.
+
+        Args:
+            steps: Each field is a `[T, N, ...]` array, or a list with one `[N, ...]` entry a time.
+            streams: `[N]` different streams. By default env i goes on stream i.
+            priorities: `[T, N]` errors, from which the steps get their first priorities.
+
+        Returns:
+            `[T * N]` ids, time by time.
+        """
+        steps, streams, options = flatten_rollout(steps, streams, priorities)
+        return self.append_batch(steps, streams, **options)
+
     def append_episode(
         self,
         observations: Any,
@@ -323,6 +339,30 @@ def check_streams(streams: Any, rows: int, last: int = MAX_STREAMS - 1) -> Array
     if low < 0 or high > last:
         require("streams", array, (array >= 0) & (array <= last), f"numbers from 0 to {last}")
     return array
+
+
+def flatten_rollout(steps: Step, streams: Any, priorities: Any) -> tuple[Step, Array, State]:
+    """Return the arguments of `append_batch` for those of `append_rollout`."""
+    shape = as_array("terminated", check_step("steps", steps).terminated).shape
+    if len(shape) != 2:
+        raise invalid("terminated", "shape (T, N)", f"shape {shape}")
+
+    def flattened(path: str, field: Any) -> Any:
+        if path == "truncated" and field is False:
+            return field
+        if isinstance(field, list):
+            times = [as_rows(path, rows) for rows in field]
+            if list(map(len, times)) == [shape[1]] * shape[0]:
+                return [row for rows in times for row in rows]
+        elif getattr(field, "shape", ())[:2] == shape:
+            return field.reshape(shape[0] * shape[1], *field.shape[2:])
+        raise invalid(path, f"the leading axes {shape}, as in terminated", describe(field))
+
+    named = check_streams(range(shape[1]) if streams is None else streams, shape[1], MAX_COUNT)
+    if len(set(named.tolist())) < len(named):
+        raise invalid("streams", "a different one for each env", describe(named.tolist()))
+    options = {} if priorities is None else {"priorities": flattened("priorities", priorities)}
+    return map_leaves(flattened, steps), np.tile(named, shape[0]), options
 
 
 @functools.lru_cache(4)

@@ -26,8 +26,8 @@ from rlparts.replay.priorities import Prioritization
 from rlparts.replay.stats import Stats
 from rlparts.replay.storage.fields import Misfit
 from rlparts.replay.storage.layout import Leaves
-from rlparts.replay.storage.ring import Assignment, NamedIds, assigning, at_once
-from rlparts.validation import Array, State, check_count, invalid
+from rlparts.replay.storage.ring import Assignment, NamedIds, Subset, assigning, at_once
+from rlparts.validation import MAX_COUNT, Array, State, check_count, invalid
 
 _PLAIN_VIEW = View()  # It reads the drawn step itself.
 
@@ -106,7 +106,15 @@ class Steps(Transitions):
         if stream < len(links.heads) and links.next_timesteps[stream]:
             if not is_flag:
                 self.audit.abandon([links.heads.item(stream)])
+            self._note_ends([links.heads.item(stream)])
             links.next_timesteps[stream] = 0
+
+    def _note_ends(self, ids: list[int]) -> None:
+        """Have the starts look again at these steps, which are about to end or change episodes."""
+        if self._starts and len(self._starts.to_check) < self.ring.capacity:
+            self._starts.to_check += ids
+        else:
+            self._starts = None
 
     @contextmanager
     def stream_for_an_episode(self) -> Iterator[int]:
@@ -124,6 +132,7 @@ class Steps(Transitions):
         finally:
             links.catch_up()
             self._episode_stream, self._episode_head = stream, links.heads.item(stream)
+            self._note_ends([self._episode_head])
             links.forget(stream)
 
     @contextmanager
@@ -143,15 +152,15 @@ class Steps(Transitions):
         finally:  # The source's open episodes go no further here.
             links.catch_up()
             links.given = None
+            self._note_ends(links.heads[borrowed].tolist())
             links.forget(borrowed)
 
     def _copy_chunks(self, source: Steps, chunks: Iterable[Array]) -> None:
         """Store the source's steps, linked as they are there."""
-        theirs, ring = source.links, source.ring
+        theirs = source.links
         with self.streams_for_a_merge(theirs) as streams:
             for slots in chunks:
-                follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
-                relations = np.where(follows, theirs.relations[slots], FIRST)
+                relations = np.where(theirs.has_previous(slots), theirs.relations[slots], FIRST)
                 ids = range(self.ring.next_id, self.ring.next_id + len(slots))
                 self.links.catch_up()  # The last chunk, while its links are still given.
                 self.links.given = GivenLinks(ids, relations, theirs.timesteps[slots])
@@ -170,13 +179,14 @@ class Steps(Transitions):
         ]
         flags = [leaves[flag] for flag in FLAGS if flag in leaves]
         cuts = slots[np.any(flags, 0)] if flags else slots[:0]
-        if len(cuts):
-            plan += links.plan_cuts(cuts)
-            self.audit.abandoned -= set(self.ring.ids_at(cuts).tolist())
-            self.audit.start_over()
         splits, relabeler = cuts[~links.is_last(cuts)], self._relabeler
+        if len(cuts):
+            assignments, moved = links.plan_cuts(cuts)
+            plan += assignments
+            self._note_ends(self.ring.ids_at(np.concatenate([cuts, moved])).tolist())
+            self.audit.note_cuts(cuts)
         if len(splits):
-            self._starts = self._relabeler = None
+            self._relabeler = None
         at_once(assigning(plan))
         if len(splits) and relabeler:
             relabeler.cut(self.ring.ids_at(splits))
@@ -203,34 +213,38 @@ class Steps(Transitions):
     def reads_can_fail(self) -> bool:  # type: ignore[override]
         return self._hindsight is not None or type(self.view) not in (NoneType, NStep)
 
-    def update_drawable(self, check_links: bool = False) -> Ids | None:
+    def update_drawable(self, check_links: bool = False) -> Subset | None:
         """Also tell the priorities. With `check_links`, first run the audit, which may raise."""
         view = self.view or _PLAIN_VIEW
         is_due = check_links and self.ring.next_id >= self.audit.due
         if is_due and follows_links(view, self._hindsight):
             self.audit.check()
-        if view.pad and view.stride == 1:
+        or_ends = view.pad == "ends"
+        is_padded = view.pad and not or_ends
+        if is_padded and view.stride == 1:
             self._starts = None
             if self.priorities:
-                self.priorities.restrict(None, 0)
+                self.priorities.restrict(None)
             return None
-        needed = 1 if view.pad else view.length or 1
-        condition = StartCondition(needed, view.stride, view.across_episodes)
+        ahead = 0 if is_padded else (view.length or MAX_COUNT) - 1
+        condition = StartCondition(ahead, or_ends, view.stride, view.across_episodes)
         self.links.catch_up()
         starts, self._starts = self._starts, None
         if starts is None or starts.condition != condition:
             starts = Starts(self.links, condition)
-        changed_from = starts.catch_up()
-        if self.priorities:
-            self.priorities.restrict(starts.ids, changed_from)
+        for changed in starts.catch_up():
+            if self.priorities:
+                self.priorities.restrict(starts.subset, changed)
         self._starts = starts
-        return starts.ids
+        return starts.subset
 
     def _why_not_all(self) -> str:
         view, reasons = self.view or _PLAIN_VIEW, []
+        where = "on its stream" if view.across_episodes else "in its episode"
         if not view.pad:
-            where = "on its stream" if view.across_episodes else "in its episode"
             reasons.append(f"With pad=False, a step needs {view.length} stored steps {where}.")
+        if view.pad == "ends":
+            reasons.append('With pad="ends", a step needs a window that can grow no more.')
         if view.stride > 1:
             reasons.append(f"With stride={view.stride}, that must divide its timestep.")
         return " ".join(reasons)

@@ -271,6 +271,10 @@ class Links:
         gap = (id_ - self.previous_on_stream.item(id_ % ring.capacity)) % ring.capacity
         return id_ - gap if 0 < gap <= id_ - ring.first_id else NO_STEP
 
+    def has_previous(self, slots: Array) -> Array:
+        """Which of these steps have a stored one before them on their stream."""
+        return self.ring.indices(self.previous_on_stream[slots]) < self.ring.indices(slots)
+
     def is_last(self, slots: Any) -> Any:
         """Which of these steps have no successor in their episode, or none yet."""
         return self.next_in_episode[slots] == slots
@@ -282,8 +286,11 @@ class Links:
         found: Array = (heads == ring.ids_at(slots)) & (self.next_timesteps[streams] > 0)
         return found
 
-    def plan_cuts(self, cuts: Array) -> list[Assignment]:
-        """Return the assignments that end episodes at these slots. What follows starts anew."""
+    def plan_cuts(self, cuts: Array) -> tuple[list[Assignment], Array]:
+        """Return the assignments that end episodes at these slots, and the slots that follow them.
+
+        Those start a new episode, so their timesteps change.
+        """
         cut_slots, tails, timesteps = set(cuts.tolist()), [], list[int]()
         for cut in cut_slots:
             slot = cut
@@ -302,7 +309,7 @@ class Links:
             (self.timesteps, moved, new_timesteps),
             (self.next_timesteps, self.streams[moved[is_head]], new_timesteps[is_head] + 1),
             (self.next_timesteps, self.streams[cuts[self.is_open_head(cuts)]], 0),
-        ]
+        ], moved
 
     def episodes(self) -> list[Array]:
         """The ids of each stored episode, by its oldest step."""

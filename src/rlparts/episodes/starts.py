@@ -1,88 +1,121 @@
-"""Which steps can start a window, under a view with `pad=False` or a `stride`."""
+"""Which steps can start a window, under a view with a `stride` or without plain padding."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from rlparts.episodes.arrangement import ByStream
 from rlparts.episodes.links import Links
+from rlparts.replay.storage.ring import Subset
 from rlparts.validation import Array
 
 _STEPS_AT_ONCE = 2**16
 
 
 class StartCondition(NamedTuple):
-    """A start has `needed` steps stored, itself included, and a timestep that `stride` divides."""
+    """A start has a timestep that `stride` divides, and a finished window.
 
-    needed: int
+    A window is finished once `ahead` steps follow its start or, with `or_ends`, its episode ends.
+    """
+
+    ahead: int
+    or_ends: bool
     stride: int
     across_episodes: bool
 
 
 class Starts:
-    """The ids of the steps that can be drawn, updated at a cost in proportion to the new ones."""
+    """The steps that can be drawn, updated at a cost that follows the steps that have changed.
+
+    Attributes:
+        subset: Those steps.
+        to_check: The ids of steps at which an episode has since ended, or whose timestep changed.
+    """
 
     def __init__(self, links: Links, condition: StartCondition) -> None:
         self.condition, self._links = condition, links
-        self._array, self._begin, self._end = np.zeros(0, np.int64), 0, 0
-        self._waiting = np.zeros(0, np.int64)  # Each stream's newest steps, which lack successors.
-        self._seen = 0
+        self.subset, self.to_check = Subset(links.ring), list[int]()
+        self._is_finished = np.zeros(links.ring.capacity, bool)
+        self._seen = range(0)
+        # Each stream that has come gets a row, from 1 up. That holds the ids of its newest `ahead`
+        # steps, as a ring, and last how many steps it has had in a row.
+        self._rows = np.zeros(0, np.intp)
+        self._recent = np.zeros((1, 1), np.int64)
 
-    @property
-    def ids(self) -> Array:
-        """In ascending order."""
-        return self._array[self._begin : self._end]
+    def catch_up(self) -> Iterator[Array]:
+        """Take in what has happened since the last call. Yields the slots that may have changed."""
+        links, ring, stride = self._links, self._links.ring, self.condition.stride
+        while self._seen != ring.ids or self.to_check:
+            gone = ring.slots_of(range(self._seen.start, min(self._seen.stop, ring.first_id)))
+            self._is_finished[gone] = False
+            parts = [gone]
+            start = max(self._seen.stop, ring.first_id)
+            span = ring.spans(start, min(start + _STEPS_AT_ONCE, ring.next_id))[0]
+            if span.start < span.stop:
+                parts += self._take_in(span)
+            if self.to_check:
+                ids = np.array(self.to_check)
+                slots = ring.slots(ids[ids >= ring.first_id])
+                parts += [slots, *self._mark_ends(slots)]
+            self._seen, self.to_check = range(ring.first_id, start + span.stop - span.start), []
+            changed = np.concatenate(parts)
+            is_start = self._is_finished[changed]
+            if stride > 1:
+                is_start &= links.timesteps[changed] % stride == 0
+            self.subset.set(changed, is_start)
+            yield changed
 
-    def catch_up(self) -> int:
-        """Take in the steps that were linked since the last call.
+    def _take_in(self, span: slice) -> Iterator[Array]:
+        """Mark the windows that these new steps finish. Yields the slots of their starts."""
+        links, ring, ahead = self._links, self._links.ring, self.condition.ahead
+        new = starts = np.arange(span.start, span.stop)
+        if ahead >= ring.capacity:
+            starts = new[:0]
+        elif ahead:
+            starts = self._steps_far_before(ByStream(links.streams[span], span.start))
+        self._is_finished[starts] = True
+        yield starts
+        if self.condition.or_ends:  # A new step can also show that the one before it was an end.
+            before = links.previous_on_stream[new[links.has_previous(new)]]
+            yield from self._mark_ends(np.concatenate([new, before]))
 
-        Returns:
-            The oldest id that may have become a start, or ceased to be one.
-        """
-        ring = self._links.ring
-        oldest = ring.next_id if self._seen else 0
-        if self._seen != ring.next_id:
-            for start in range(max(self._seen, ring.first_id), ring.next_id, _STEPS_AT_ONCE):
-                ids = self._full(np.arange(start, min(start + _STEPS_AT_ONCE, ring.next_id)))
-                if self.condition.stride > 1:
-                    ids = ids[
-                        self._links.timesteps[ids % ring.capacity] % self.condition.stride == 0
-                    ]
-                if len(ids):
-                    oldest = min(oldest, self._insert(ids))
-            self._seen = ring.next_id
-        if self._begin < self._end and self._array.item(self._begin) < ring.first_id:
-            self._begin += int(self.ids.searchsorted(ring.first_id))
-        return oldest
+    def _steps_far_before(self, steps: ByStream) -> Array:
+        """Return the slots from which a window reaches one of `steps` in `ahead` hops."""
+        links, ring, ahead = self._links, self._links.ring, self.condition.ahead
+        slots, rows = steps.slots.numbers, self._rows_of(steps.streams)
+        counts = steps.timesteps(links.has_previous(slots), self._recent[rows, -1])
+        self._recent[rows, -1] = counts[steps.lasts] + 1
+        rows = rows.repeat(steps.lasts + 1 - steps.firsts)
+        ids, cells = ring.ids_at(slots), rows * (ahead + 1) + counts % ahead
+        starts = self._recent.take(cells)
+        np.copyto(starts[ahead:], ids[:-ahead], where=rows[ahead:] == rows[:-ahead])
+        self._recent.put(cells, ids)
+        if not self.condition.across_episodes:
+            counts = np.minimum(counts, links.timesteps[slots])
+        return ring.slots(starts[(counts >= ahead) & (starts >= ring.first_id)])
 
-    def _full(self, new: Array) -> Array:
-        """The steps whose windows these new ones complete."""
-        links, ahead = self._links, self.condition.needed - 1
-        if not ahead:
-            return new
-        ids = np.concatenate([self._waiting[self._waiting >= links.ring.first_id], new])
-        slots = ids % links.ring.capacity
-        streams = links.streams.take(slots)
-        order = streams.argsort(kind="stable")
-        ids, slots, streams = ids.take(order), slots.take(order), streams.take(order)
-        following = (
-            links.next_on_stream if self.condition.across_episodes else links.next_in_episode
-        )
-        runs = np.zeros(len(ids), np.int64)  # Counts the breaks so far.
-        np.add.accumulate(following.take(slots[:-1]) != slots[1:], dtype=np.int64, out=runs[1:])
-        waiting = np.ones(len(ids), bool)
-        waiting[:-ahead] = streams[ahead:] != streams[:-ahead]
-        self._waiting = ids[waiting]
-        full: Array = ids[:-ahead][runs[ahead:] == runs[:-ahead]]
-        return full
+    def _rows_of(self, streams: Array) -> Array:
+        if len(self._rows) < len(self._links.heads):
+            self._rows = np.pad(self._rows, (0, len(self._links.heads) - len(self._rows)))
+        newcomers = streams[self._rows[streams] == 0]
+        if len(newcomers):
+            used = self._rows.max() + 1
+            self._rows[newcomers] = np.arange(used, used + len(newcomers))
+            if used + len(newcomers) > len(self._recent):
+                grown = np.zeros((2 * used + len(newcomers), self.condition.ahead + 1), np.int64)
+                grown[:used] = self._recent[:used]
+                self._recent = grown
+        return self._rows.take(streams)
 
-    def _insert(self, new: Array) -> int:
-        if self._end + len(new) > len(self._array):
-            array = np.zeros((len(self.ids) + len(new)) * 3 // 2, np.int64)
-            array[: len(self.ids)] = self.ids
-            self._array, self._begin, self._end = array, 0, len(self.ids)
-        oldest: int = new.item(new.argmin())
-        index = self._begin + int(self.ids.searchsorted(oldest))
-        self._array[self._end : self._end + len(new)] = new
-        self._end += len(new)
-        self._array[index : self._end].sort()
-        return oldest
+    def _mark_ends(self, slots: Array) -> Iterator[Array]:
+        """Mark the windows that an episode's end at one of these cuts short. Yields their slots."""
+        links = self._links
+        slots = slots[links.is_last(slots) & ~links.is_open_head(slots)]
+        for _ in range(0 if self.condition.across_episodes else self.condition.ahead):
+            if not len(slots):
+                return
+            self._is_finished[slots] = self.condition.or_ends
+            yield slots
+            slots = slots[links.has_previous(slots) & (links.timesteps[slots] > 0)]
+            slots = links.previous_on_stream[slots]

@@ -2,20 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
 from rlparts.episodes.step import Step
-from rlparts.episodes.window import Window
+from rlparts.episodes.window import FILLS, Window, columns_at
 from rlparts.nest import defaults_of, join
 from rlparts.saving.state import family_tree
 from rlparts.subclassing import settings_of
 from rlparts.validation import (
     Array,
     State,
+    as_array,
+    check_choice,
     check_count,
     check_flag,
     check_instance,
@@ -25,6 +27,7 @@ from rlparts.validation import (
 )
 
 MAX_LENGTH = 2**16
+Pad: TypeAlias = bool | Literal["ends"]
 SavedView: TypeAlias = State | None  # A class name and its settings.
 
 
@@ -50,7 +53,7 @@ class SequenceRow(NamedTuple):
     """What `Sequences` gives.
 
     Attributes:
-        steps: A `Step` of `[B, T, ...]` arrays, which are zero where `mask` is false.
+        steps: A `Step` of `[B, T, ...]` arrays, which are padding where `mask` is false.
         mask: `[B, T]`, true for the steps that are really there.
     """
 
@@ -66,7 +69,8 @@ class View:
     Attributes:
         length: The most steps in a window from the drawn one on. None reaches the episode's end.
         before: How many earlier steps come first. T is `before + length`.
-        pad: If false, only steps with all `length` steps stored are drawn.
+        pad: If false, only steps with all `length` steps stored are drawn. With "ends", so are
+            those whose window stops at the end of its episode.
         stride: Only steps whose timestep in their episode is a multiple of this are drawn.
         across_episodes: Whether a window follows its stream through resets.
         step_ids: Whether `Batch.ids` is `[B, T]`, with -1 at padding.
@@ -74,7 +78,7 @@ class View:
 
     length: int | None = 1
     before: int = 0
-    pad: bool = True
+    pad: Pad = True
     stride: int = 1
     across_episodes: bool = False
     step_ids: bool = False
@@ -95,10 +99,15 @@ class View:
         return settings_of(self)
 
 
+def _check_pad(name: str, pad: Any) -> Any:
+    return check_choice(name, pad, ["ends"]) if isinstance(pad, str) else check_flag(name, pad)
+
+
 def check_view(view: View) -> View:
     """Accept a view whose attributes make sense."""
     check_instance("view", view, View)
-    for name in ("pad", "across_episodes", "step_ids"):
+    _check_pad("view.pad", view.pad)
+    for name in ("across_episodes", "step_ids"):
         check_flag(f"view.{name}", getattr(view, name))
     if isinstance(view, NStep) and (view.before or view.across_episodes):
         raise invalid("view", "an NStep within one episode", "`before` or `across_episodes`")
@@ -155,6 +164,11 @@ def _to_paths(paths: str | Iterable[Any]) -> tuple[str, ...]:
     return tuple(sorted({join("", path) for path in paths}))
 
 
+def _to_times(name: str, at: Any) -> dict[Any, Any]:
+    pairs = check_instance(name, at, Mapping).items()
+    return {path: as_array(f"at[{path!r}]", times).tolist() for path, times in pairs}
+
+
 def _to_stride(stride: float) -> int:
     return min(check_count("stride", stride, 1, 10**100), 2**62)  # Any huge one means the same.
 
@@ -167,13 +181,17 @@ class Sequences(View):
         length: The most steps from the drawn one on, from 1 to 65,536.
         before: This many earlier steps come first. The drawn step is at time `before`, and T is
             `before + length`.
-        pad: If false, only steps with all `length` steps stored are drawn.
+        pad: If false, only steps with all `length` steps stored are drawn. With "ends", so are
+            those whose window stops at the end of its episode.
         stride: Only steps whose timestep in their episode is a multiple of this are drawn. A huge
             one draws the starts of episodes.
         across_episodes: Whether the window follows its stream through resets. An end that had no
             flag then reads as `truncated`.
         step_ids: Whether `Batch.ids` is `[B, T]`, with -1 where the mask is false.
-        first_only: Paths that are read at the drawn step alone, as `[B, ...]`.
+        fill: Padding is "zeros", or None for objects. With "edge" it repeats the nearest real step.
+        at: For some paths, the only times to read, counted from the drawn step and inside the
+            window. A list gives `[B, len(times), ...]`, and one number `[B, ...]`.
+        first_only: Paths that are read at time 0 alone.
         omit: Paths that are not read, and are None.
     """
 
@@ -181,7 +199,7 @@ class Sequences(View):
     before: int = attrs.field(
         default=0, kw_only=True, **checked(check_count, "before", 0, MAX_LENGTH)
     )
-    pad: bool = attrs.field(default=True, kw_only=True, **checked(check_flag, "pad"))
+    pad: Pad = attrs.field(default=True, kw_only=True, **checked(_check_pad, "pad"))
     stride: int = attrs.field(default=1, kw_only=True, converter=_to_stride)
     across_episodes: bool = attrs.field(
         default=False, kw_only=True, **checked(check_flag, "across_episodes")
@@ -189,15 +207,22 @@ class Sequences(View):
     step_ids: bool = attrs.field(default=False, kw_only=True, **checked(check_flag, "step_ids"))
     first_only: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_to_paths)
     omit: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_to_paths)
+    fill: str = attrs.field(default="zeros", kw_only=True, **checked(check_choice, "fill", FILLS))
+    at: Mapping[Any, Any] | None = attrs.field(
+        default=None, kw_only=True, hash=False, **checked(_to_times, "at", optional=True)
+    )
 
     def __attrs_post_init__(self) -> None:
-        both = set(self.first_only) & set(self.omit)
-        if both:
-            raise invalid("first_only and omit", "different paths", f"{min(both)!r} in both")
+        paths = [*columns_at(self.at or {}, self.before, self.length), *self.first_only, *self.omit]
+        if len(set(paths)) < len(paths):
+            twice = f"{max(paths, key=paths.count)!r} in two of them"
+            raise invalid("at, first_only and omit", "different paths", twice)
 
     def read(self, window: Window) -> Any:
         """Return a `SequenceRow` of `[B, T, ...]` arrays."""
-        steps = window.over_time(first_only=self.first_only, omit=self.omit)
+        steps = window.over_time(
+            at=self.at, first_only=self.first_only, omit=self.omit, fill=self.fill
+        )
         return SequenceRow(steps, window.mask.copy())
 
     def __setstate__(self, state: State) -> None:

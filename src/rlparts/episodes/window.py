@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from rlparts.episodes.links import Links
-from rlparts.nest import Node, pack
+from rlparts.nest import Node, join, pack
 from rlparts.replay.storage.layout import Layout
 from rlparts.replay.storage.ring import PADDING
-from rlparts.validation import Array
+from rlparts.validation import Array, as_integers, check_choice, require
 
+FILLS = "zeros", "edge"
+_ALL = slice(None)
 _SHORT = 8  # Up to this length, guessing the hops costs more than making them.
 
 
@@ -70,39 +72,52 @@ class Window:
         return self._read(path, self._lasts, -1)
 
     def over_time(
-        self, path: str = "", *, first_only: Collection[str] = (), omit: Collection[str] = ()
+        self,
+        path: str = "",
+        *,
+        at: Mapping[str, Any] | None = None,
+        first_only: Collection[str] = (),
+        omit: Collection[str] = (),
+        fill: str = "zeros",
     ) -> Any:
-        """Return `[B, T, ...]` values, which are zero (or None, for objects) where `mask` is false.
+        """Return `[B, T, ...]` values.
 
         Args:
             path: What to read.
-            first_only: Paths within it to read as `first` does.
+            at: For paths within it, the times to read, counted from the drawn step. A list gives
+                `[B, len(times), ...]`, and one number `[B, ...]`.
+            first_only: Paths within it to read at time 0.
             omit: Paths within it to leave as None.
+            fill: What stands where `mask` is false: "zeros" (None for objects), or with "edge"
+                the nearest real step.
 
         Raises:
-            ValidationError: For a path that the steps do not have.
+            ValidationError: For a path that the steps do not have, or a time outside the window.
         """
-        for named in (path, *first_only, *omit):
+        columns: dict[str, Any] = dict.fromkeys(first_only, self.before)
+        if at:
+            columns |= columns_at(at, self.before, self.mask.shape[1] - self.before)
+        for named in (path, *columns, *omit):
             self._layout.readers[named]  # It refuses an unknown path.
-        return self._over_time(self._layout.nodes[path], first_only, omit)
+        zeroes = check_choice("fill", fill, FILLS) == "zeros" and self._padding is not None
 
-    def _over_time(self, node: Node, first_only: Collection[str], omit: Collection[str]) -> Any:
-        if node.path in omit:
-            return None
-        if node.kind:
-            if node.path in first_only:
-                first_only = [child.path for child in node.children]
-            parts = [self._over_time(child, first_only, omit) for child in node.children]
-            return pack(node.kind, node.keys, parts)
-        if node.path in first_only:
-            return self.first(node.path)
-        values = self._read(node.path, self._slots, slice(None))
-        if self._padding is not None:
-            rows = values.reshape(self._slots.size, *values.shape[2:])
-            rows[self._padding] = None if values.dtype.hasobject else 0
-        return values
+        def read(node: Node, times: Any) -> Any:
+            if node.path in omit:
+                return None
+            times = columns.get(node.path, times)
+            if node.kind:
+                return pack(node.kind, node.keys, [read(child, times) for child in node.children])
+            slots = self._slots[:, times]
+            values = self._read(node.path, slots, times)
+            if zeroes:
+                padding = self._padding if times is _ALL else ~self.mask[:, times].ravel()
+                rows = values.reshape(slots.size, *values.shape[slots.ndim :])
+                rows[padding] = None if values.dtype.hasobject else 0
+            return values
 
-    def _read(self, path: str, slots: Array, times: int | slice) -> Any:
+        return read(self._layout.nodes[path], _ALL)
+
+    def _read(self, path: str, slots: Array, times: Any) -> Any:
         """Read a path at these slots, which are those of these times."""
         read = self._layout.readers[path]
         if not self._replaced:
@@ -112,6 +127,17 @@ class Window:
         if path in self._layout.fields:
             return read(slots)
         return self._layout.nodes[path].build(lambda field: self._read(field, slots, times))
+
+
+def columns_at(at: Mapping[Any, Any], before: int, length: int) -> dict[str, Any]:
+    """Accept times inside a window, and return them as indices along its time axis."""
+    columns = {}
+    for path, given in at.items():
+        name = f"at[{path!r}]"
+        times = as_integers(name, given)
+        require(name, times, (times >= -before) & (times < length), f"{-before} to {length - 1}")
+        columns[join("", path)] = times.reshape(np.shape(given)[:1]) + before
+    return columns
 
 
 def window_slots(
@@ -125,19 +151,19 @@ def window_slots(
     if is_behind and ids.item(ids.argmax()) >= links.settled:
         links.catch_up_in_time()
         is_behind = False
-    slots = _forward(successors, drawn, length)
+    slots = forward(successors, drawn, length)
     if is_behind:
         reached = ring.indices(slots[:, -1])
         if ring.first_id + reached.item(reached.argmax()) >= links.settled:
             links.catch_up_in_time()
-            slots = _forward(successors, drawn, length)
+            slots = forward(successors, drawn, length)
     if not before:
         return slots
     earlier = _backward(links, drawn, before, across_episodes)
     return np.ascontiguousarray(np.hstack([earlier, slots]))
 
 
-def _forward(successors: Array, slots: Array, length: int | None) -> Array:
+def forward(successors: Array, slots: Array, length: int | None) -> Array:
     """Return each step and those after it."""
     if length is None:
         path = [slots, successors.take(slots)]

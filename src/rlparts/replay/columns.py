@@ -130,7 +130,7 @@ class Objects(Column):
         """Copy `[B]` objects."""
         if _IMMUTABLE.issuperset(map(type, stored)):
             return stored
-        return np.fromiter(map(copy.deepcopy, stored), object, len(stored))
+        return np.fromiter(map(copy_of, stored), object, len(stored))
 
 
 def copy_of(value: Any) -> Any:
@@ -139,6 +139,8 @@ def copy_of(value: Any) -> Any:
         return value
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.copy()
+    if type(value) in (list, tuple) and _IMMUTABLE.issuperset(map(type, value)):
+        return value[:]
     try:
         return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
     except (TypeError, RuntimeError, copy.Error) as error:

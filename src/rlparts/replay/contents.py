@@ -18,7 +18,7 @@ from rlparts.replay.stats import Stats
 from rlparts.replay.storage import codegen
 from rlparts.replay.storage.fields import Misfit
 from rlparts.replay.storage.layout import Layout, Leaves, count_batch
-from rlparts.replay.storage.ring import NamedIds, are_among, assigning, at_once
+from rlparts.replay.storage.ring import NamedIds, Subset, assigning, at_once
 from rlparts.replay.storage.storage import Storage
 from rlparts.validation import Array, State, check_count, invalid, require
 
@@ -242,15 +242,16 @@ class Transitions:
         """Return `Batch.data` and `Batch.ids`. `get` passes no `rng`."""
         return self.storage.layout.read(self.ring.slots(ids)), ids
 
-    def update_drawable(self, check_links: bool = False) -> Ids | None:
-        """Bring up to date which ids can be drawn. Returns them, ascending, or None if all can."""
+    def update_drawable(self, check_links: bool = False) -> Subset | None:
+        """Bring up to date which ids can be drawn. Returns them, or None if all can."""
         return None
 
     def drawable_ids(self, window: int | None) -> Ids:
         """Return the newest `window` of the ids that can be drawn, or all, in a new array."""
         drawable = self.update_drawable(check_links=True)
-        ids = np.arange(self.ring.first_id, self.ring.next_id) if drawable is None else drawable
-        return ids[-(window or len(ids)) :].astype(np.int64)
+        count = self.ring.count if drawable is None else len(drawable)
+        indices = np.arange(max(0, count - (window or count)), count, dtype=np.int64)
+        return self.ring.ids_of(indices) if drawable is None else drawable[indices]
 
     def take_drawable(self, ids: Ids, size: int) -> tuple[Ids, Ids]:
         """Return the first `size` of `ids` that can be drawn, and the ids that come after them."""
@@ -259,10 +260,9 @@ class Transitions:
         while len(ids) and len(taken) < size:
             missing = size - len(taken)
             more, ids = ids[:missing], ids[missing:]
-            if drawable is None:
-                more = more[(more >= self.ring.first_id) & (more < self.ring.next_id)]
-            else:
-                more = more[are_among(more, drawable)]
+            more = more[(more >= self.ring.first_id) & (more < self.ring.next_id)]
+            if drawable is not None:
+                more = more[drawable.mask[self.ring.slots(more)]]
             taken = np.concatenate([taken, more])
         return taken, ids
 

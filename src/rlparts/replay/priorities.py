@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rlparts.replay.storage.memory import Extent, Memory
-from rlparts.replay.storage.ring import Ring, are_among, assigning, at_once, operand
+from rlparts.replay.storage.ring import Ring, Subset, assigning, at_once, operand
 from rlparts.saving.state import Rows, check_range
 from rlparts.validation import (
     Array,
@@ -86,7 +86,7 @@ class Priorities:
         self.limit = _limit(settings.alpha)  # The highest priority whose mass can be summed.
         self._highest = 1.0
         self._first_unset = 0  # Rows from this id on have yet to get their priority.
-        self._drawable: Array | None = None  # Ascending ids, unless every row can be drawn.
+        self._drawable: Subset | None = None  # Unless every row can be drawn.
         # The tree is right for the ids from `_low` up to `_high`, and is zero for older ones.
         self._low = self._high = 0
         self._is_intact = True  # False while the tree changes, and so after an interrupted change.
@@ -148,10 +148,7 @@ class Priorities:
             masses = tree.leaves[slots]
             if masses.item(masses.argmin()):  # Else rounding landed on an empty leaf.
                 break
-        indices = ring.indices(slots)
-        if self._drawable is not None:
-            indices = self._drawable.searchsorted(ring.ids_of(indices))
-        return indices, masses
+        return (ring if self._drawable is None else self._drawable).indices(slots), masses
 
     def get(self, ids: Array) -> Array:
         """Return the priorities of stored ids."""
@@ -171,11 +168,8 @@ class Priorities:
         if not len(ids):
             return
         self._catch_up()
-        slots, masses = self._ring.slots(ids), np.power(priorities, self._settings.alpha)
-        if self._low > self._ring.first_id:
-            masses[ids < self._low] = 0
-        if self._drawable is not None:
-            masses[~are_among(ids, self._drawable)] = 0
+        slots = self._ring.slots(ids)
+        masses = self._masses_of(slots, priorities)
         highest = priorities.item(priorities.argmax())
         self._is_intact = False
         if highest > self._highest:  # Ctrl-C must leave both changes, or neither.
@@ -186,12 +180,24 @@ class Priorities:
         self._tree.set(slots, masses)
         self._is_intact = True
 
-    def restrict(self, drawable: Array | None, changed_from: int) -> None:
-        """Take the ids that can be drawn (None for all), and the oldest that has changed."""
-        if drawable is not None or self._drawable is not None:
-            if drawable is None or self._drawable is None:
-                changed_from = 0
-            self._drawable, self._high = drawable, min(self._high, changed_from)
+    def restrict(self, drawable: Subset | None, changed: Array | None = None) -> None:
+        """Take the rows that can be drawn (None for all), and the slots that may have changed."""
+        if drawable is not self._drawable:
+            self._is_intact, self._drawable = False, drawable
+        elif changed is not None and self._is_intact:
+            self._catch_up()
+            self._is_intact = False
+            self._tree.set(changed, self._masses_of(changed, self._values.take(changed)))
+            self._is_intact = True
+
+    def _masses_of(self, slots: Array, priorities: Array) -> Array:
+        """Return the masses that these rows have under these priorities."""
+        masses: Array = np.power(priorities, self._settings.alpha)
+        if self._low > self._ring.first_id:
+            masses[self._ring.ids_at(slots) < self._low] = 0
+        if self._drawable is not None:
+            masses *= self._drawable.mask[slots]
+        return masses
 
     def _set_new_rows(self) -> None:
         ring = self._ring
@@ -223,26 +229,24 @@ class Priorities:
         """Work out the masses of these ids again. Unless they are `in_play`, those are 0."""
         if start >= stop:
             return
-        ring, leaves, drawable = self._ring, self._tree.leaves, self._drawable
-        spans = ring.spans(start, stop)
-        for span in spans:
-            if in_play and drawable is None:
+        leaves = self._tree.leaves
+        for span in self._ring.spans(start, stop):
+            if in_play:
                 np.power(self._values[span], self._settings.alpha, leaves[span])
+                if self._drawable is not None:
+                    leaves[span] *= self._drawable.mask[span]
             else:
                 leaves[span] = 0
-        if in_play and drawable is not None:
-            slots = drawable[drawable.searchsorted(start) : drawable.searchsorted(stop)]
-            slots = ring.slots(slots)
-            leaves[slots] = np.power(self._values[slots], self._settings.alpha)
-        for span in spans:
             self._tree.refresh(span)
 
     def check_valid(self) -> None:
         """Assert that the leaves are the masses of the rows in play, and each parent their sum."""
         self._catch_up()
         ring, tree = self._ring, self._tree
-        ids = np.array(ring.ids, np.int64) if self._drawable is None else self._drawable
-        slots = ring.slots(ids[-(self._settings.window or len(ids)) :])
+        slots = ring.slots_of(ring.ids)
+        if self._drawable is not None:
+            slots = slots[self._drawable.mask[slots]]
+        slots = slots[-(self._settings.window or len(slots)) :]
         masses = np.zeros_like(tree.leaves)
         masses[slots] = self._values[slots] ** self._settings.alpha
         assert np.allclose(tree.leaves, masses, atol=0)

@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from rlparts.episodes.buffer import EpisodeBuffer, check_streams
+from rlparts.episodes.buffer import EpisodeBuffer, check_streams, flatten_rollout
 from rlparts.episodes.step import Step, check_step
 from rlparts.episodes.views import NStep, follows_links
 from rlparts.nest import Node, batch_kind, leaves
@@ -192,6 +192,17 @@ class Writer:
         else:
             rows = self._checker_.count_rows(columns)
         self._send_(Write("append_batch", columns, rows, streams, priorities))
+
+    def append_rollout(self, steps: Step, streams: Any = None, *, priorities: Any = None) -> None:
+        """Write T steps of each of N envs, as `append_batch` would one time after another.
+
+        Args:
+            steps: Each field is a `[T, N, ...]` array, or a list with one `[N, ...]` entry a time.
+            streams: `[N]` different streams. By default env i goes on stream i.
+            priorities: `[T, N]` errors, from which the steps get their first priorities.
+        """
+        steps, streams, options = flatten_rollout(steps, streams, priorities)
+        self.append_batch(steps, streams, **options)
 
     def append_episode(
         self,

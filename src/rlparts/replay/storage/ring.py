@@ -22,6 +22,7 @@ from rlparts.validation import (
 )
 
 PADDING = -1  # Stands for no step, in `[B, T]` ids.
+_BLOCK = 2048  # The slots of a `Subset` that are listed again when one of them changes.
 _INT64 = np.dtype(np.int64)
 
 Assignment: TypeAlias = tuple[Any, Any, Any]  # `target[key] = value`, also on `vars(owner)`.
@@ -38,11 +39,6 @@ at_once: Callable[[Iterator[Any]], Any] = deque(maxlen=0).extend
 def operand(number: float) -> Array:
     """A number as a 0-d array, which NumPy reads sooner. That saves a tenth of a small draw."""
     return np.array(number, np.int64 if type(number) is int else np.float64)
-
-
-def are_among(ids: Array, ascending: Array) -> Array:
-    """`np.isin(ids, ascending)`, without a pass over `ascending`."""
-    return ascending.searchsorted(ids, "right") > ascending.searchsorted(ids)
 
 
 def as_ids(ids: Any) -> Array:
@@ -148,3 +144,50 @@ class Ring:
         if named.is_stored is not None:
             require("ids", named.ids, named.is_stored, "ids that are still stored")
         return named.ids
+
+
+class Subset:
+    """Some of the stored rows, as a sequence of ascending ids that is cheap to change anywhere.
+
+    Attributes:
+        mask: By slot, whether its row is one of them.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, blocks = ring, -(-ring.capacity // _BLOCK)
+        self.mask = np.zeros(blocks * _BLOCK, bool)
+        # Each block lists its members' slots, and then repeats its last slot, so all is in order.
+        self._members = np.arange(len(self.mask)) | (_BLOCK - 1)
+        self._counts = np.zeros(blocks + 1, np.intp)  # Block b's is at b + 1.
+        self._before = self._counts.copy()  # How many members earlier blocks have.
+        self._oldest: Any = 0  # The rank of the oldest member.
+
+    def set(self, slots: Array, values: Array) -> None:
+        """Say which of these slots are members. They must include any whose row was dropped."""
+        blocks = slots[self.mask[slots] != values] // _BLOCK
+        self.mask[slots] = values
+        for block in np.bincount(blocks).nonzero()[0].tolist():
+            start, stop = block * _BLOCK, (block + 1) * _BLOCK
+            (found,) = self.mask[start:stop].nonzero()
+            self._members[start : start + len(found)] = found + start
+            self._members[start + len(found) : stop] = stop - 1
+            self._counts[block + 1] = len(found)
+        self._before = np.add.accumulate(self._counts)
+        self._oldest = self._ranks(self._ring.first_id % self._ring.capacity)
+
+    def _ranks(self, slots: Any) -> Any:
+        """How many members are in lower slots."""
+        return self._before[slots // _BLOCK] + self._members.searchsorted(slots) % _BLOCK
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def __getitem__(self, indices: Any) -> Array:
+        ranks = (indices + self._oldest) % len(self)
+        blocks = self._before[1:].searchsorted(ranks, "right")
+        return self._ring.ids_at(self._members[ranks - self._before[blocks] + blocks * _BLOCK])
+
+    def indices(self, slots: Array) -> Array:
+        """How many members are older than the one in each slot."""
+        indices: Array = (self._ranks(slots) - self._oldest) % len(self)
+        return indices
