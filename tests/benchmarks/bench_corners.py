@@ -1,6 +1,7 @@
 """Calls whose cost must follow what has changed, each beside the plain case as its floor."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -72,7 +73,7 @@ def lists_as_objects():
 
 
 @benchmark
-def action_chunks(rows=5000, batch=64):
+def action_chunks(rows=5000):
     rng = np.random.default_rng(0)
     images = rng.integers(256, size=(rows + 1, 96, 96, 3), dtype=np.uint8)
     actions = rng.random((rows, 7), np.float32)
@@ -82,9 +83,10 @@ def action_chunks(rows=5000, batch=64):
         parts = images[start : start + 251], actions[start : start + 250], np.zeros(250)
         buffer.append_episode(*parts, terminated=True)
 
-    def two_gathers():
+    def two_gathers(batch):
         drawn = rng.integers(1, rows - 15, (batch, 1))
         return images.take(drawn + np.arange(-1, 1), 0), actions.take(drawn + np.arange(-1, 15), 0)
 
-    workload = f"{batch} rows of 2 images and 16 actions"
-    yield compare(workload, lambda: buffer.sample_batch(batch), floor=two_gathers)
+    for batch in 64, 256:
+        ours, floor = partial(buffer.sample_batch, batch), partial(two_gathers, batch)
+        yield compare(f"{batch} rows of 2 images and 16 actions", ours, floor=floor)

@@ -11,7 +11,13 @@ from tests.helpers import exact, stack
 from tests.machines import check_valid, pick, rounds, run_a_round
 from tests.oracle import EpisodeOracle
 
-VIEWS = [NStep(3, 0.5), NStep(3, 0.5), Sequences(3, pad=False), Sequences(2, before=1, stride=2)]
+VIEWS = [
+    NStep(3, 0.5),
+    NStep(3, 0.5),
+    Sequences(4, pad="ends"),
+    Sequences(3, pad=False),
+    Sequences(2, before=1, stride=2),
+]
 CHANCES_OF_A_READ = [0, 0.1, 0.5, 1]
 
 

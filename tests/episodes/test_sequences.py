@@ -1,11 +1,14 @@
 """The options of `Sequences`: worked examples, errors, and how often each step is drawn."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 from rlparts import (
     EpisodeBuffer,
     Hindsight,
+    Inbox,
     Prioritized,
     Sequences,
     Step,
@@ -270,3 +273,110 @@ def test_an_epoch_skips_windows_that_a_flag_has_cut_short():
     buffer.update([3], {"truncated": [True]})
     (batch,) = batches
     assert sorted(batch.ids) == [0, 1, 4] and batch.data.mask.all()
+
+
+def counting(length, **options):
+    """One open episode, whose observation and state are the timestep."""
+    buffer, times = EpisodeBuffer(1000, **options), np.arange(length)
+    steps = Step(times, times, times, times + 1, times < 0, extras={"state": times})
+    buffer.append_batch(steps, streams=0)
+    return buffer
+
+
+def test_windows_that_can_grow_no_more_reach_every_final_reward():
+    rng = np.random.default_rng(0)
+    buffer = EpisodeBuffer(80_000, view=Sequences(80, stride=40, pad="ends"))
+    for length in rng.integers(100, 400, 200):
+        rewards = np.arange(length) == length - 1
+        buffer.append_episode(np.arange(length + 1), np.zeros(length), rewards, terminated=True)
+    buffer.extend(Step(k, 0, False, k + 1, False) for k in range(100))
+    (((steps, mask), _, _),) = buffer.epoch(10_000)
+    assert (mask.all(1) | steps.terminated.any(1)).all()
+    assert np.count_nonzero((steps.reward.sum(1) == 1) & ~mask[:, 40:].any(1)) == 200
+
+
+def test_a_window_is_finished_by_whatever_ends_its_episode():
+    ends = [
+        lambda buffer: buffer.end_episode(),
+        lambda buffer: buffer.update([1], {"truncated": [True]}),
+        lambda buffer: buffer.append(Step(9, 0, 0, 10, False, extras={"state": 0})),
+    ]
+    for end in ends:
+        buffer = counting(2, view=Sequences(3, pad="ends"))
+        with pytest.raises(ValidationError, match='pad="ends"'):
+            buffer.sample(1)
+        end(buffer)
+        assert buffer.count_drawable() == 2
+
+
+def test_padding_can_repeat_the_edge():
+    buffer = EpisodeBuffer(9, view=Sequences(3, before=1, fill="edge"))
+    buffer.append_episode([5, 6, 7], [0, 0], [0, 0], terminated=True)
+    steps, mask = buffer.get([0])
+    assert (steps.obs.tolist(), mask.tolist()) == ([[5, 5, 6, 6]], [[False, True, True, False]])
+
+
+def test_a_path_is_read_at_its_times():
+    at = {("extras", "state"): -40, "obs": range(-1, 1), "action": np.array([9, 0])}
+    buffer = counting(85, view=Sequences(10, before=40, at=at))
+    steps = pickle.loads(pickle.dumps(buffer)).get([80]).steps
+    assert (steps.extras["state"].tolist(), steps.obs.tolist()) == ([40], [[79, 80]])
+    assert steps.action.tolist() == [[0, 80]] and steps.reward.shape == (1, 50)
+    assert {buffer.view: 1}[Sequences(10, before=40, at=at)] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"at": {"obs": 3}}, r"at\['obs'\]: expected -1 to 2"),
+        ({"at": {"obs": [0, -2]}}, r"at\['obs'\]: expected -1 to 2"),
+        ({"at": {"obs": 0.5}}, r"at\['obs'\]: expected whole"),
+        ({"at": ["obs"]}, "at: "),
+        ({"at": {"obs": 0}, "omit": "obs"}, "'obs' in two"),
+        ({"at": {"obs": 0}, "first_only": "obs"}, "'obs' in two"),
+        ({"pad": "end"}, "pad: expected one of 'ends'"),
+        ({"fill": "wrap"}, "fill: "),
+    ],
+)
+def test_bad_times_and_padding_are_refused_when_they_are_set(options, cause):
+    with pytest.raises(ValidationError, match=cause):
+        Sequences(3, before=1, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "streams", "cause"),
+    [
+        ({"terminated": np.zeros(6, bool)}, None, r"terminated: expected shape \(T, N\)"),
+        ({"obs": np.zeros((2, 3))}, None, r"obs: expected the leading axes \(3, 2\)"),
+        ({"action": [[0, 0], [0], [0, 0, 0]]}, None, "action: expected the leading axes"),
+        ({}, [4, 4], "streams: expected a different one"),
+        ({}, [4], "streams: expected shape"),
+    ],
+)
+def test_a_bad_rollout_is_refused(change, streams, cause):
+    buffer, zeros = EpisodeBuffer(9), np.zeros((3, 2))
+    with pytest.raises(ValidationError, match=cause):
+        buffer.append_rollout(Step(zeros, zeros, zeros, zeros, zeros)._replace(**change), streams)
+    assert not len(buffer)
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
+@pytest.mark.parametrize("through_a_writer", [False, True])
+def test_a_rollout_links_each_env(library, through_a_writer):
+    array, obs = pytest.importorskip(library).asarray, np.arange(8).reshape(4, 2)
+    rollout = Step(*map(array, (obs, obs, obs, obs + 2, obs < 0)), extras=[["a", "b"]] * 4)
+    buffer = EpisodeBuffer(9, view=Sequences(3))
+    with Inbox(buffer) as inbox:
+        (inbox.writer() if through_a_writer else buffer).append_rollout(rollout)
+    steps = buffer.get([0, 3]).steps
+    assert steps.obs.tolist() == [[0, 2, 4], [3, 5, 7]] and steps.extras[1].tolist() == ["b"] * 3
+
+
+def test_a_flag_that_leaves_a_short_unflagged_episode_can_complete_a_run():
+    buffer = EpisodeBuffer(1000, view=Sequences(2))
+    for episode, length in enumerate([30, *[3] * 7, 1]):
+        buffer.extend(Step(k, 0, 0, k + 1, False) for k in 100 * episode + np.arange(length))
+    buffer.get([0])
+    buffer.update([20], {"truncated": [True]})
+    with pytest.raises(ValidationError, match="8 in a row"):
+        buffer.get([0])

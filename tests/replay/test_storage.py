@@ -193,6 +193,14 @@ def test_a_vector_and_a_scalar_are_one_transition():
     assert len(filled(ReplayBuffer(9), [(np.zeros(3), 1.0)])) == 1
 
 
+@pytest.mark.parametrize("value", [[1, 2], [1, [2]], [1, np.array([2])], ([1], 2)])
+def test_a_list_in_an_object_field_shares_nothing_that_can_change(value):
+    buffer = filled(ReplayBuffer(1, spec={"x": object}), [{"x": value}])
+    all_three = [value, buffer[0]["x"], buffer[0]["x"]]
+    for copies in [all_three, *zip(*all_three, strict=True)]:
+        assert type(copies[0]) is int or len(set(map(id, copies))) == 3
+
+
 def test_ragged_moves_in_an_object_field():
     rows = [{"moves": moves} for moves in ([4], [1, 7, 9], [])]
     assert list(filled(ReplayBuffer(3, spec={"moves": object}), rows)) == rows

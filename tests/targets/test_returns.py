@@ -5,15 +5,19 @@ from hypothesis import strategies as st
 
 from rlparts import ValidationError
 from rlparts.targets import lambda_returns
+from tests.test_docs import ROOT, blocks
 
 
 def naive(rewards, discounts, values, n, lam, mask, cut):
+    lams = np.broadcast_to(lam, len(rewards))
+
     def look(t, left):
         if discounts[t] == 0:
             return rewards[t]
         if left == 1 or t + 1 == len(rewards) or not mask[t + 1] or cut[t]:
             return rewards[t] + discounts[t] * values[t]
-        return rewards[t] + discounts[t] * ((1 - lam) * values[t] + lam * look(t + 1, left - 1))
+        later = look(t + 1, left - 1)
+        return rewards[t] + discounts[t] * ((1 - lams[t]) * values[t] + lams[t] * later)
 
     return [look(t, n or len(rewards)) if mask[t] else 0 for t in range(len(rewards))]
 
@@ -123,6 +127,9 @@ def test_float32_keeps_its_digits_over_long_episodes(length):
         ("next_values", [1, np.inf]),
         ("n", 0),
         ("lam", 1.1),
+        ("lam", [0, 1.1]),
+        ("lam", [np.nan, 0]),
+        ("lam", [1]),
         ("mask", [1, 0.5]),
         ("cut", [True]),
         ("axis", 1),
@@ -144,6 +151,41 @@ def test_it_matches_rlax():
         for n in 1, 3, 6, 12, 15:
             theirs = rlax.n_step_bootstrapped_returns(*arrays, n, lam)
             np.testing.assert_allclose(lambda_returns(*arrays, n=n, lam=lam), theirs, atol=1e-5)
+
+
+def test_each_step_can_have_its_own_lambda():
+    assert lambda_returns([1, 1, 1], 0.5, [8] * 3, lam=[1, 0.5, 0]).tolist() == [3.125, 4.25, 5]
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 130]), st.sampled_from([None, 1, 3]))
+def test_lambdas_match_a_naive_oracle(seed, rows, n):
+    rng, arrays = np.random.default_rng(seed), rollout(seed, (9, rows))
+    mask, cut = rng.random((2, 9, rows)) < [[[0.8]], [[0.2]]]
+    lam = np.where(mask, rng.random((9, rows)), np.nan)
+    returns = lambda_returns(*arrays, n=n, lam=lam, mask=mask, cut=cut, axis=0)
+    expected = naive(*(array[:, -1] for array in arrays), n, lam[:, -1], mask[:, -1], cut[:, -1])
+    np.testing.assert_allclose(returns[:, -1], expected, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("seed", range(3))
+def test_the_recipes_for_retrace_and_vtrace_match_rlax(seed):
+    rlax, recipes = pytest.importorskip("rlax"), {}
+    exec("\n".join(blocks(ROOT / "docs/targets.md")), recipes)
+    rng, (rewards, discounts, _) = np.random.default_rng(seed), rollout(seed, 12)
+    q, actions = rng.normal(size=(13, 3)), rng.integers(3, size=13)
+    pi, mu = rng.dirichlet(np.ones(3), 13), rng.uniform(0.1, 1, 13)
+    taken = np.arange(13), actions
+    ratios, values = pi[taken] / mu, (pi * q).sum(1)
+
+    arguments = q[:-1], q[1:], actions[:-1], actions[1:], rewards, discounts, pi[1:], mu[1:]
+    theirs = rlax.retrace(*arguments, 0.9) + q[taken][:-1]
+    ours = recipes["retrace"](rewards, discounts, q[taken][1:], values[1:], ratios[1:], lam=0.9)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+    theirs = rlax.vtrace(values[:-1], values[1:], rewards, discounts, ratios[:-1], 0.9)
+    ours = recipes["vtrace"](rewards, discounts, values[:-1], values[1:], ratios[:-1], lam=0.9)
+    np.testing.assert_allclose(ours, theirs + values[:-1], atol=1e-4)
 
 
 def test_it_matches_the_gae_of_stable_baselines3():

@@ -84,3 +84,21 @@ def test_small_cases():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValidationError, match=f"^{message}"):
         call()
+
+
+@given(st.floats(-1e10, 1e10))
+def test_symexp_splits_and_averages_raw_values(value):
+    head = TwoHot(-20, 20, 255, "symexp")
+    bins = np.array([math.copysign(math.expm1(abs(x)), x) for x in np.linspace(-20, 20, 255)])
+    expected = [np.interp(value, bins, one_hot) for one_hot in np.eye(255)]
+    np.testing.assert_allclose(head.support, bins)
+    np.testing.assert_allclose(head.encode(value), expected, atol=1e-12)
+    assert head.decode(expected) == pytest.approx(np.clip(value, bins[0], bins[-1]), abs=1e-12)
+
+
+def test_symexp_keeps_the_mean_of_a_mixture():
+    head = TwoHot(-20, 20, 255, "symexp")
+    assert head.decode(head.encode([0, 100]).mean(0)) == pytest.approx(50)
+    assert head.encode([-np.inf, np.inf])[:, [0, -1]].tolist() == [[1, 0], [0, 1]]
+    with pytest.raises(ValidationError, match="low and high"):
+        TwoHot(0, 1000, 3, "symexp")

@@ -27,7 +27,7 @@ from rlparts.replay.stats import Stats
 from rlparts.replay.storage.fields import Misfit
 from rlparts.replay.storage.layout import Leaves
 from rlparts.replay.storage.ring import Assignment, NamedIds, Subset, assigning, at_once
-from rlparts.validation import MAX_COUNT, Array, State, check_count, invalid
+from rlparts.validation import Array, State, check_count, invalid
 
 _PLAIN_VIEW = View()  # It reads the drawn step itself.
 
@@ -157,10 +157,11 @@ class Steps(Transitions):
 
     def _copy_chunks(self, source: Steps, chunks: Iterable[Array]) -> None:
         """Store the source's steps, linked as they are there."""
-        theirs = source.links
+        theirs, ring = source.links, source.ring
         with self.streams_for_a_merge(theirs) as streams:
             for slots in chunks:
-                relations = np.where(theirs.has_previous(slots), theirs.relations[slots], FIRST)
+                follows = ring.indices(theirs.previous_on_stream[slots]) < ring.indices(slots)
+                relations = np.where(follows, theirs.relations[slots], FIRST)
                 ids = range(self.ring.next_id, self.ring.next_id + len(slots))
                 self.links.catch_up()  # The last chunk, while its links are still given.
                 self.links.given = GivenLinks(ids, relations, theirs.timesteps[slots])
@@ -226,7 +227,7 @@ class Steps(Transitions):
             if self.priorities:
                 self.priorities.restrict(None)
             return None
-        ahead = 0 if is_padded else (view.length or MAX_COUNT) - 1
+        ahead = 0 if is_padded else (view.length or self.ring.capacity + 1) - 1
         condition = StartCondition(ahead, or_ends, view.stride, view.across_episodes)
         self.links.catch_up()
         starts, self._starts = self._starts, None

@@ -271,10 +271,6 @@ class Links:
         gap = (id_ - self.previous_on_stream.item(id_ % ring.capacity)) % ring.capacity
         return id_ - gap if 0 < gap <= id_ - ring.first_id else NO_STEP
 
-    def has_previous(self, slots: Array) -> Array:
-        """Which of these steps have a stored one before them on their stream."""
-        return self.ring.indices(self.previous_on_stream[slots]) < self.ring.indices(slots)
-
     def is_last(self, slots: Any) -> Any:
         """Which of these steps have no successor in their episode, or none yet."""
         return self.next_in_episode[slots] == slots

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlparts.episodes.arrangement import ByStream
-from rlparts.episodes.links import Links
+from rlparts.episodes.links import FIRST, Links
 from rlparts.replay.storage.ring import Subset
 from rlparts.validation import Array
 
@@ -41,7 +41,7 @@ class Starts:
         # Each stream that has come gets a row, from 1 up. That holds the ids of its newest `ahead`
         # steps, as a ring, and last how many steps it has had in a row.
         self._rows = np.zeros(0, np.intp)
-        self._recent = np.zeros((1, 1), np.int64)
+        self._recent = np.zeros((0, condition.ahead + 1), np.int64)
 
     def catch_up(self) -> Iterator[Array]:
         """Take in what has happened since the last call. Yields the slots that may have changed."""
@@ -68,23 +68,20 @@ class Starts:
 
     def _take_in(self, span: slice) -> Iterator[Array]:
         """Mark the windows that these new steps finish. Yields the slots of their starts."""
-        links, ring, ahead = self._links, self._links.ring, self.condition.ahead
-        new = starts = np.arange(span.start, span.stop)
-        if ahead >= ring.capacity:
-            starts = new[:0]
-        elif ahead:
-            starts = self._steps_far_before(ByStream(links.streams[span], span.start))
-        self._is_finished[starts] = True
-        yield starts
+        links, new = self._links, np.arange(span.start, span.stop)
+        if self.condition.ahead < links.ring.capacity:
+            starts = self._steps_far_before(span) if self.condition.ahead else new
+            self._is_finished[starts] = True
+            yield starts
         if self.condition.or_ends:  # A new step can also show that the one before it was an end.
-            before = links.previous_on_stream[new[links.has_previous(new)]]
-            yield from self._mark_ends(np.concatenate([new, before]))
+            yield from self._mark_ends(np.append(new, links.previous_on_stream[span]))
 
-    def _steps_far_before(self, steps: ByStream) -> Array:
-        """Return the slots from which a window reaches one of `steps` in `ahead` hops."""
+    def _steps_far_before(self, span: slice) -> Array:
+        """Return the slots from which a window reaches one of these steps in `ahead` hops."""
         links, ring, ahead = self._links, self._links.ring, self.condition.ahead
+        steps = ByStream(links.streams[span], span.start)
         slots, rows = steps.slots.numbers, self._rows_of(steps.streams)
-        counts = steps.timesteps(links.has_previous(slots), self._recent[rows, -1])
+        counts = steps.timesteps(links.relations[slots] != FIRST, self._recent[rows, -1])
         self._recent[rows, -1] = counts[steps.lasts] + 1
         rows = rows.repeat(steps.lasts + 1 - steps.firsts)
         ids, cells = ring.ids_at(slots), rows * (ahead + 1) + counts % ahead
@@ -97,25 +94,25 @@ class Starts:
 
     def _rows_of(self, streams: Array) -> Array:
         if len(self._rows) < len(self._links.heads):
-            self._rows = np.pad(self._rows, (0, len(self._links.heads) - len(self._rows)))
+            self._rows = np.pad(self._rows, (0, len(self._links.heads)))
         newcomers = streams[self._rows[streams] == 0]
         if len(newcomers):
-            used = self._rows.max() + 1
-            self._rows[newcomers] = np.arange(used, used + len(newcomers))
-            if used + len(newcomers) > len(self._recent):
-                grown = np.zeros((2 * used + len(newcomers), self.condition.ahead + 1), np.int64)
-                grown[:used] = self._recent[:used]
-                self._recent = grown
+            self._rows[newcomers] = self._rows.max() + 1 + np.arange(len(newcomers))
+            last = self._rows[newcomers[-1]]
+            if last >= len(self._recent):
+                self._recent = np.pad(self._recent, [(0, last + 1), (0, 0)])
         return self._rows.take(streams)
 
     def _mark_ends(self, slots: Array) -> Iterator[Array]:
         """Mark the windows that an episode's end at one of these cuts short. Yields their slots."""
-        links = self._links
-        slots = slots[links.is_last(slots) & ~links.is_open_head(slots)]
-        for _ in range(0 if self.condition.across_episodes else self.condition.ahead):
-            if not len(slots):
-                return
+        links, ring = self._links, self._links.ring
+        slots, found = slots[links.is_last(slots) & ~links.is_open_head(slots)], list[Array]()
+        while len(slots) and len(found) < self.condition.ahead:
+            found.append(slots)
+            before = links.previous_on_stream.take(slots)
+            slots = before[(links.next_in_episode.take(before) == slots) & (before != slots)]
+        if found and not self.condition.across_episodes:
+            slots = np.concatenate(found)
+            slots = slots[ring.indices(slots) < ring.count]  # A dropped step may still be linked.
             self._is_finished[slots] = self.condition.or_ends
             yield slots
-            slots = slots[links.has_previous(slots) & (links.timesteps[slots] > 0)]
-            slots = links.previous_on_stream[slots]

@@ -22,7 +22,7 @@ from rlparts.validation import (
 )
 
 PADDING = -1  # Stands for no step, in `[B, T]` ids.
-_BLOCK = 2048  # The slots of a `Subset` that are listed again when one of them changes.
+_BLOCK = 1024  # The slots of a `Subset` that are listed again when one of them changes.
 _INT64 = np.dtype(np.int64)
 
 Assignment: TypeAlias = tuple[Any, Any, Any]  # `target[key] = value`, also on `vars(owner)`.
