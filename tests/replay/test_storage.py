@@ -480,3 +480,17 @@ def test_a_pandas_row_is_refused_and_its_dict_is_stored_by_label(kind):
         buffer = pickle.loads(pickle.dumps(buffer))
     stored = [row.extras if kind is EpisodeBuffer else row for row in buffer]
     assert stored == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32, np.uint64])
+def test_an_int64_goes_into_another_integer_dtype_only_if_that_holds_it(dtype):
+    buffer, limits = ReplayBuffer(20, spec={"a": dtype}), np.iinfo(dtype)
+    buffer.append({"a": dtype(0)})
+    for value in (-(2**63), -129, -128, -1, 127, 128, 255, 256, 2**31, 2**63 - 1):
+        for append, field in ((buffer.append, np.int64(value)), (buffer.append_batch, [value])):
+            if limits.min <= value <= limits.max:
+                append({"a": field})
+                assert buffer[-1]["a"] == value
+            else:
+                with pytest.raises(ValidationError, match="pinned"):
+                    append({"a": field})

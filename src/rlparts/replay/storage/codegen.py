@@ -131,6 +131,8 @@ class _Code:
         else:
             tests += _number_tests(x, field)
             tests.append(f"type({x}) in {self.bind({each.type for each in within})}")
+            if field.dtype.kind in "iu":  # An action, as `argmax` and Gymnasium give it.
+                tests.append(f"type({x}) is int64.type and 0 <= {x} <= {np.iinfo(field.dtype).max}")
 
         # Simulators give float64 arrays and lists. Ruling out overflow is quicker than catching it.
         is_list = (

@@ -334,6 +334,9 @@ def _cast(array: Array, dtype: DType) -> tuple[Array, Any]:
     """Return the cast, and where it kept the value."""
     if array.dtype in dtypes_within(dtype):
         return array.astype(dtype, copy=False), np.True_
+    if dtype.kind == "b" or (dtype.kind in "iu" and array.dtype.kind in "iu"):  # These never warn.
+        cast = array.astype(dtype)
+        return cast, cast == array
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
         exact = (cast == array) & (cast.astype(array.dtype) == array) | (cast != cast)
