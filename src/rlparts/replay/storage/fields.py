@@ -180,8 +180,10 @@ class ObjectField(Field):
         value = as_rows(self.path, value)
         if len(value) != rows:
             raise invalid(name_of(self.path), f"{rows} rows", str(len(value)))
-        items = (self._fit_one(f"{name_of(self.path)} in row {i}", v) for i, v in enumerate(value))
-        return np.fromiter(items, object, rows)
+        if not {str, type(None)}.issuperset(map(type, value)):
+            name = name_of(self.path)
+            value = [self._fit_one(f"{name} in row {i}", v) for i, v in enumerate(value)]
+        return np.fromiter(value, object, rows)
 
     def _fit_one(self, name: str, value: Any) -> Any:
         if isinstance(value, np.character):
