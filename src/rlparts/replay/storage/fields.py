@@ -60,6 +60,8 @@ class Field:
     def fit(self, value: Any, rows: int | None = None) -> Any:
         """Check one value, or a batch of `rows`, and return it in this field's dtype."""
         shape = self.shape if rows is None else (rows, *self.shape)
+        if type(value) is not np.ndarray and hasattr(value, "__dlpack__"):  # From torch or JAX.
+            value = as_array(name_of(self.path), value, PIN_OBJECT)
         if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == shape:
             return value
         array = self._as_array(value, rows)
