@@ -6,7 +6,6 @@ import functools
 import html
 import inspect
 import operator
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, SupportsIndex, TypeAlias, overload
@@ -251,11 +250,11 @@ class ReplayBuffer(Subclassable, Generic[T]):
     ) -> Ids:
         """Send rows through a subclass's `append`. What it stores for a row gets that priority."""
         # The stack is asked, since a mark of our own would outlive a Ctrl-C.
-        code = ReplayBuffer._append_each_.__code__
-        callers = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][1:]
-        if any(frame.f_code is code and frame.f_locals["self"] is self for frame in callers):
-            remedy = "Call `super().append` once for each transition."
-            raise invalid("append", "an override that ends", "one that calls itself", remedy)
+        code, frame = ReplayBuffer._append_each_.__code__, inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code is code and frame.f_locals["self"] is self:
+                remedy = "Call `super().append` once for each transition."
+                raise invalid("append", "an override that ends", "one that calls itself", remedy)
         ids, contents = [], self._contents_
         for number, row in enumerate(rows):
             with self._lock_:

@@ -157,7 +157,7 @@ class Layout:
         if self.root and not path:
             with suppress(ValidationError):
                 _, leaves = self.batch_leaves(columns)
-                if {np.ndarray}.issuperset(map(type, leaves.values())):
+                if all(hasattr(leaf, "__dlpack__") for leaf in leaves.values()):
                     return _unbatch(self._build, leaves)
         root = self.structure(columns, batch=True, path=path)
         return _unbatch(codegen.builder(root), root.leaves(columns, batch=True))
