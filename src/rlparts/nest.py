@@ -7,6 +7,7 @@ leaf. A path joins the keys that lead to a part with dots, and the path of the w
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from types import NoneType
@@ -131,7 +132,7 @@ def name_of(path: str) -> str:
     return path or "transition"
 
 
-def attribute_names(kind: type) -> tuple[str, ...] | None:
+def _attribute_names(kind: type) -> tuple[str, ...] | None:
     """The fields of a named tuple, dataclass or attrs class; None for any other class."""
     if issubclass(kind, tuple):
         return getattr(kind, "_fields", None)
@@ -140,6 +141,9 @@ def attribute_names(kind: type) -> tuple[str, ...] | None:
     if dataclasses.is_dataclass(kind):
         return tuple(field.name for field in dataclasses.fields(kind))
     return tuple(field.name for field in attrs.fields(kind)) if attrs.has(kind) else None
+
+
+attribute_names: Callable[[type], tuple[str, ...] | None] = functools.lru_cache(_attribute_names)
 
 
 def defaults_of(kind: type[Any]) -> dict[str, Any]:
