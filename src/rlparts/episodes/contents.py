@@ -296,8 +296,9 @@ class Steps(Transitions):
     def stats(self) -> EpisodeStats:
         links, ring = self.links, self.ring
         links.catch_up()
-        episodes = sum(int(links.is_last(slots).sum()) for slots in ring.chunks(2**16))
-        resets = sum(int((part == UNFLAGGED_RESET).sum()) for part in ring.stored(links.relations))
+        episodes = sum(int(np.count_nonzero(links.is_last(s))) for s in ring.chunks(2**16))
+        parts = ring.stored(links.relations)
+        resets = sum(int(np.count_nonzero(part == UNFLAGGED_RESET)) for part in parts)
         counts: Any = attrs.astuple(super().stats())
         return EpisodeStats(*counts, episodes, ring.count / (episodes or 1), resets)  # type: ignore[call-arg]
 

@@ -117,7 +117,10 @@ class Ring:
         return self.ids_of(self.indices(slots))
 
     def slots_of(self, ids: range) -> Array:
-        return np.arange(ids.start, ids.stop, ids.step) % self.capacity
+        start = ids.start % self.capacity
+        stop = start + ids.stop - ids.start
+        slots = np.arange(start, stop, ids.step)
+        return slots if 0 <= stop <= self.capacity else slots % self.capacity  # Dividing is slow.
 
     def chunks(self, size: int) -> Iterator[Array]:
         """Yield the slots of the stored rows, oldest first, at most `size` at a time."""
