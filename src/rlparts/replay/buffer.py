@@ -4,8 +4,8 @@ import copy
 import copyreg
 import functools
 import html
-import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, SupportsIndex, TypeAlias, overload
@@ -250,11 +250,12 @@ class ReplayBuffer(Subclassable, Generic[T]):
     ) -> Ids:
         """Send rows through a subclass's `append`. What it stores for a row gets that priority."""
         # The stack is asked, since a mark of our own would outlive a Ctrl-C.
-        code, frame = ReplayBuffer._append_each_.__code__, inspect.currentframe()
-        while frame := frame and frame.f_back:
+        code, frame = ReplayBuffer._append_each_.__code__, sys._getframe().f_back
+        while frame:
             if frame.f_code is code and frame.f_locals["self"] is self:
                 remedy = "Call `super().append` once for each transition."
                 raise invalid("append", "an override that ends", "one that calls itself", remedy)
+            frame = frame.f_back
         ids, contents = [], self._contents_
         for number, row in enumerate(rows):
             with self._lock_:
