@@ -12,7 +12,7 @@ from rlparts.episodes.links import Links
 from rlparts.nest import Node, join, pack
 from rlparts.replay.storage.layout import Layout
 from rlparts.replay.storage.ring import PADDING
-from rlparts.validation import Array, as_integers, check_choice, require
+from rlparts.validation import Array, State, as_integers, check_choice, require
 
 FILLS = "zeros", "edge"
 _ALL = slice(None)
@@ -94,28 +94,31 @@ class Window:
         Raises:
             ValidationError: For a path that the steps do not have, or a time outside the window.
         """
-        columns: dict[str, Any] = dict.fromkeys(first_only, self.before)
+        columns: State = dict.fromkeys(first_only, self.before)
         if at:
             columns |= columns_at(at, self.before, self.mask.shape[1] - self.before)
         for named in (path, *columns, *omit):
             self._layout.readers[named]  # It refuses an unknown path.
         zeroes = check_choice("fill", fill, FILLS) == "zeros" and self._padding is not None
+        return self._over_time(self._layout.nodes[path], _ALL, columns, omit, zeroes)
 
-        def read(node: Node, times: Any) -> Any:
-            if node.path in omit:
-                return None
-            times = columns.get(node.path, times)
-            if node.kind:
-                return pack(node.kind, node.keys, [read(child, times) for child in node.children])
-            slots = self._slots[:, times]
-            values = self._read(node.path, slots, times)
-            if zeroes:
-                padding = self._padding if times is _ALL else ~self.mask[:, times].ravel()
-                rows = values.reshape(slots.size, *values.shape[slots.ndim :])
-                rows[padding] = None if values.dtype.hasobject else 0
-            return values
-
-        return read(self._layout.nodes[path], _ALL)
+    def _over_time(
+        self, node: Node, times: Any, columns: State, omit: Collection[str], zeroes: bool
+    ) -> Any:
+        """Read `node` at `times`, or at those that `columns` has for it or for its parts."""
+        if node.path in omit:
+            return None
+        times = columns.get(node.path, times)
+        if node.kind:
+            parts = [self._over_time(part, times, columns, omit, zeroes) for part in node.children]
+            return pack(node.kind, node.keys, parts)
+        slots = self._slots if times is _ALL else self._slots[:, times]
+        values = self._read(node.path, slots, times)
+        if zeroes:
+            padding = self._padding if times is _ALL else ~self.mask[:, times].ravel()
+            rows = values.reshape(slots.size, *values.shape[slots.ndim :])
+            rows[padding] = None if values.dtype.hasobject else 0
+        return values
 
     def _read(self, path: str, slots: Array, times: Any) -> Any:
         """Read a path at these slots, which are those of these times."""
@@ -129,7 +132,7 @@ class Window:
         return self._layout.nodes[path].build(lambda field: self._read(field, slots, times))
 
 
-def columns_at(at: Mapping[Any, Any], before: int, length: int) -> dict[str, Any]:
+def columns_at(at: Mapping[Any, Any], before: int, length: int) -> State:
     """Accept times inside a window, and return them as indices along its time axis."""
     columns = {}
     for path, given in at.items():
