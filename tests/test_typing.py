@@ -8,8 +8,7 @@ import pytest
 
 from tests.test_docs import ROOT, blocks
 
-TOPICS = "tutorial replay episodes sequences compact datasets checkpoints workers scaling"
-TOPICS += " subclassing targets mixture inbox root-noise search gymnasium"
+TOPICS = "tutorial replay episodes sequences storage datasets workers subclassing root-noise search"
 PAGES = [ROOT / "README.md", *(ROOT / f"docs/{topic}.md" for topic in TOPICS.split())]
 
 # The defaults, but that the blocks of a page may reuse a name. The heavy libraries are not read.

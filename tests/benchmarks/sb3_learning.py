@@ -1,4 +1,4 @@
-"""One training run with the stock buffer or the adapter, as described in docs/sb3.md.
+"""One training run with the stock buffer or the adapter, as described in docs/integrations.md.
 
 python -m tests.benchmarks.sb3_learning cartpole stock|adapter|prioritized SEED
 python -m tests.benchmarks.sb3_learning pendulum stock|adapter SEED

@@ -171,7 +171,7 @@ def test_lambdas_match_a_naive_oracle(seed, rows, n):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_recipes_for_retrace_and_vtrace_match_rlax(seed):
     rlax, recipes = pytest.importorskip("rlax"), {}
-    exec("\n".join(blocks(ROOT / "docs/targets.md")), recipes)
+    exec("\n".join(blocks(ROOT / "docs/sequences.md")), recipes)
     rng, (rewards, discounts, _) = np.random.default_rng(seed), rollout(seed, 12)
     q, actions = rng.normal(size=(13, 3)), rng.integers(3, size=13)
     pi, mu = rng.dirichlet(np.ones(3), 13), rng.uniform(0.1, 1, 13)

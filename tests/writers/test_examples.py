@@ -30,6 +30,6 @@ def test_apex_learns_cartpole_without_ray(tmp_path):
 
 @pytest.mark.slow
 def test_the_manual_s_first_example_runs_as_a_script(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/inbox.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/workers.md").read_text("utf-8")
     (script := tmp_path / "script.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
     subprocess.run([sys.executable, script], check=True)
