@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import rlparts
+from tests import reference
+from tests.benchmarks import report
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,5 +70,21 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_in_the_reference():
-    text = "".join(page.read_text("utf-8") for page in PAGES if page.name.startswith("reference"))
-    assert [name for name in rlparts.__all__ if not re.search(rf"\b{name}\b", text)] == []
+    text = reference.PAGE.read_text("utf-8")
+    assert [name for name in rlparts.__all__ if not re.search(rf"\*\*`{name}\b", text)] == []
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    for library in "ray", "stable_baselines3", "minari":
+        pytest.importorskip(library)
+    assert reference.PAGE.read_text("utf-8") == reference.text(), "Run python -m tests.reference."
+
+
+def test_the_table_of_figures_is_what_the_data_says():
+    assert report.table() in report.PAGE.read_text("utf-8")
+    assert len(list(report.shown_rows())) == sum(map(len, report.SHOWN.values()))
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs/index.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"({page.name}" not in index] == ["index.md"]

@@ -1,6 +1,7 @@
-"""Print the table in docs/performance.md: `python -m tests.benchmarks [word ...]`.
+"""Measure the product: `python -m tests.benchmarks [word ...]`.
 
-With words, only the benchmarks whose `module.function` name holds one of them run.
+A whole run writes docs/performance.csv, and from that the table and the chart. With words, only the
+benchmarks whose `module.function` name holds one of them run, and their rows are just printed.
 """
 
 import gc
@@ -10,7 +11,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from tests.benchmarks import harness
+from tests.benchmarks import harness, report
 
 
 def main(words):
@@ -18,14 +19,19 @@ def main(words):
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         if module.name.startswith("bench_"):
             importlib.import_module(f"tests.benchmarks.{module.name}")
-    print(harness.HEADER)
+    records = []
+    print(*report.COLUMNS, sep=" | ")
     for name, rows in harness.BENCHMARKS.items():
         if not words or any(word in name for word in words):
             for row in rows():
-                print(harness.format_row(row), flush=True)
+                records.append(report.record_of(name, row))
+                print(*records[-1].values(), sep=" | ", flush=True)
             gc.collect()
     for peer, reason in harness.NOT_RUN.items():
-        print(f"\nNot run: {peer} ({reason})")
+        print(f"Not run: {peer} ({reason})")
+    if not words:
+        report.write_data(records)
+        report.main()
 
 
 if __name__ == "__main__":

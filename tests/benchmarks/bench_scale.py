@@ -107,13 +107,13 @@ def bare_decompression(buffer):
     """Unpack the distinct frames of a batch, with everything else prepared."""
     (store,), draws = buffer._contents_.storage.layout.frame_stores, []
     arrays = store.arrays
-    pages, pool = store.pages, store.pages.arena
+    pages, arena = store.pages, store.pages.arena
     for _ in range(100):
         slots = buffer.sample_batch(32).ids % buffer.capacity
         references = np.unique([array[slots] for array in arrays]).tolist()
         places = [divmod(reference, 1 << pages._size_bits) for reference in references]
         draws.append(
-            [(pages._unpackers[at // pool.unit], pool.block.bytes[at : at + n]) for at, n in places]
+            [(pages._unpackers[at // arena.unit], arena.data[at : at + n]) for at, n in places]
         )
     turns = itertools.cycle(draws)
     return lambda: [unpack(frame) for unpack, frame in next(turns)]
@@ -195,7 +195,7 @@ def import_time():
     parts = "ReplayBuffer", "EpisodeBuffer", "SearchTree", "*"
     with tempfile.TemporaryDirectory() as cache:  # With bytecode, as in an installed package.
         env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
-        for line in ("import rlparts", *(f"from rlparts import {part}" for part in parts)):
+        for line in (f"from rlparts import {part}" for part in parts):
             program = f"import numpy, attrs, time; t = time.time(); {line}; print(time.time() - t)"
             command = [sys.executable, "-c", program]
             times = [float(subprocess.check_output(command, env=env)) for _ in range(9)]

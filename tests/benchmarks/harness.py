@@ -70,28 +70,6 @@ def compare(workload, ours, peers=None, *, floor=None, rounds=ROUNDS):
     return Row(workload, ours_time, medians, floor_time)
 
 
-def figure(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-HEADER = (
-    "| workload | rlparts | best peer | ratio | floor | other peers |\n|---|--:|--:|--:|--:|---|"
-)
-
-
-def format_row(row):
-    """The ratio is the best peer's figure over ours; it is bold where the peer wins."""
-    peers = sorted(row.peers.items(), key=lambda peer: peer[1])
-    named = [f"{name} {figure(value)}" for name, value in peers]
-    ratio = f"{peers[0][1] / row.ours:.2f}×" if peers else ""
-    if peers and peers[0][1] < row.ours:
-        ratio = f"**{ratio}**"
-    floor = "" if row.floor is None else figure(row.floor)
-    ours = f"{figure(row.ours)} {row.unit}"
-    cells = [row.workload, ours, "".join(named[:1]), ratio, floor, ", ".join(named[1:])]
-    return f"| {' | '.join(cells)} |"
-
-
 def against_each(factories, ours, *args, floors=None):
     """Compare `{workload: call}` with one peer at a time, as all would not fit in memory at once.
 
