@@ -69,14 +69,17 @@ class ReplayBuffer(Subclassable, Generic[T]):
 
     A transition is any nest of dicts, lists, tuples, dataclasses and attrs instances, with numbers,
     arrays or objects for leaves. The first one sets the structure and the shapes. Index 0 is the
-    oldest stored transition. Ids count arrivals from 0, and are never reused.
+    oldest stored transition. Ids count arrivals from 0, and are never reused. `len`, indexing and
+    slices work as on a list. Iteration gives the rows that were stored when it began, less any
+    that are dropped meanwhile.
 
     Inputs are copied, outputs are the caller's own, a call that raises changes nothing, and threads
     can share a buffer. `ReplayBuffer[T]` tells a type checker the transitions' type.
+    `capacity`, `sampler`, `spec` and `scratch_dir` cannot be assigned later.
 
     Args:
         capacity: How many transitions it holds.
-        seed: An integer, `SeedSequence` or `Generator` for `rng`. Assigning it reseeds.
+        seed: An integer, `SeedSequence` or `Generator` for `rng`. Assigning either reseeds.
         sampler: Chooses the rows of a batch. The default is `Uniform()`.
         spec: A dtype or a `Column` for some paths, such as `{"obs.pixels": np.uint8}`.
         scratch_dir: A directory in which to keep the rows, in temporary files, instead of RAM.
@@ -137,10 +140,11 @@ class ReplayBuffer(Subclassable, Generic[T]):
             priorities: `[N]` errors, from which the rows get their first priorities.
 
         Returns:
-            `[N]` ids.
+            `[N]` int64 ids.
 
         Raises:
-            ValidationError: As `append`, naming the row.
+            ValidationError: As `append`, naming the row; for a dict, a named tuple or a data
+                frame in place of many transitions; and for `priorities` as `update_priorities`.
         """
         if isinstance(transitions, ReplayBuffer):
             return self._merge_(transitions, priorities)
@@ -154,10 +158,10 @@ class ReplayBuffer(Subclassable, Generic[T]):
             priorities: `[B]` errors, from which the rows get their first priorities.
 
         Returns:
-            `[B]` ids.
+            `[B]` int64 ids.
 
         Raises:
-            ValidationError: As `append`, and for leading axes that differ.
+            ValidationError: As `extend`, and for leading axes that differ.
         """
         if self._overrides_append_():
             return self._extend_(self._contents_.storage.layout.unbatch(columns), priorities, {})
@@ -180,7 +184,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
 
         Raises:
             ValidationError: For an id that was never issued, an unknown path, or a value that
-                `append` would refuse.
+                lacks the leading axes of `ids` or that `append` would refuse.
         """
         with self._lock_:
             named = self._contents_.ring.check_ids(ids)
@@ -190,6 +194,8 @@ class ReplayBuffer(Subclassable, Generic[T]):
     def update_priorities(self, ids: Any, errors: Any) -> int:
         """Set priorities to `|error| + epsilon`, in the rows that are still stored.
 
+        Of repeated ids the last wins.
+
         Args:
             ids: `[B]`, or `[B, T]` in which -1 is skipped.
             errors: In the shape of `ids`, with or without a last axis of 1. Tensors are fine.
@@ -198,7 +204,8 @@ class ReplayBuffer(Subclassable, Generic[T]):
             How many of the ids were still stored.
 
         Raises:
-            ValidationError: For NaN or infinity, or if the sampler is not `Prioritized`.
+            ValidationError: For NaN, infinity, a priority or `priority ** alpha` above 1e280, or
+                an id that was never issued, or if the sampler is not `Prioritized`.
         """
         with self._lock_:
             priorities = self._contents_.require_priorities()
@@ -211,7 +218,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return len(ids)
 
     def clear(self) -> None:
-        """Drop every row. Ids go on from where they were."""
+        """Drop every row. The fields stay, and ids go on from where they were."""
         with self._lock_:
             self._contents_.clear()
 
@@ -272,13 +279,14 @@ class ReplayBuffer(Subclassable, Generic[T]):
         """Draw a list of transitions, by ascending index.
 
         Args:
-            batch_size: How many.
+            batch_size: How many, from 1 to 2**32.
             seed: A `Generator` to use in place of `rng`, or an integer. With an integer, `Uniform`
                 gives the rows at `sorted(RandomState(seed).choice(len(self), batch_size,
                 replace=False))`, at a cost in proportion to the buffer.
 
         Raises:
-            ValidationError: If there are too few rows to draw, or every priority is 0.
+            ValidationError: If there are too few rows to draw, the batch does not fit in memory,
+                every priority is 0, or an integer `seed` is outside 0 to 2**32 - 1.
         """
         rng = self._generator_(seed)
         with self._lock_:
@@ -294,7 +302,8 @@ class ReplayBuffer(Subclassable, Generic[T]):
         `seed` they are by ascending index.
 
         Returns:
-            `Batch(data, ids, weights)`.
+            `Batch(data, ids, weights)`, with int64 `[B]` ids and float32 `[B]` weights, which are
+            all 1 for a uniform draw.
 
         Raises:
             ValidationError: As `sample`.
@@ -388,7 +397,10 @@ class ReplayBuffer(Subclassable, Generic[T]):
             return self._contents_.ring.ids
 
     def count_drawable(self) -> int:
-        """Count the rows that a sampler can choose among. Only a view makes it less than `len`."""
+        """Count the rows that a sampler can choose among. Only a view makes it less than `len`.
+
+        The sampler's `window` is not taken into account.
+        """
         with self._lock_:
             drawable = self._contents_.update_drawable()
             return len(self) if drawable is None else len(drawable)
@@ -409,7 +421,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
     def nbytes(self) -> int:
         """The bytes of all `capacity` slots, and of the stored frames and rows of varying size.
 
-        It leaves out the objects in object fields.
+        It includes priorities and links, and leaves out the objects in object fields.
         """
         with self._lock_:
             return self._contents_.nbytes()
@@ -470,11 +482,12 @@ class ReplayBuffer(Subclassable, Generic[T]):
         """Write one `.npz` file, which replaces the old one only once it is whole.
 
         Args:
-            path: The file. Its folder must exist.
+            path: The file. Its folder must exist, and `~` is expanded.
             allow_pickle: Whether objects that are not plain data may be pickled into it.
 
         Raises:
-            ValidationError: If an object needs pickle, and that is not allowed.
+            ValidationError: If an object needs pickle and that is not allowed, or the path names
+                a FIFO, a socket or a device.
             OSError: If the file cannot be written. The old one then stays.
         """
         allow_pickle = check_flag("allow_pickle", allow_pickle)

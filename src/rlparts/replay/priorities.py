@@ -98,7 +98,10 @@ class Priorities:
 
     @property
     def highest(self) -> float:
-        """The priority that a new row gets: the highest so far, and 1 at first."""
+        """The priority that a new row gets: the highest so far, and 1 at first.
+
+        It can be assigned.
+        """
         return self._highest
 
     @highest.setter
