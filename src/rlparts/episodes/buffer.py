@@ -57,7 +57,15 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
     An episode ends at `terminated`, at `truncated`, at `end_episode`, or when a step's `obs` is
     not its stream's last `next_obs`. Draws and `get` read through `view`, while `buffer[i]` is
-    always the step as it was appended. It takes every argument of `ReplayBuffer` too.
+    always the step as it was appended. It takes every argument of `ReplayBuffer` too. Of its
+    own arguments, only `view` can be assigned later.
+
+    Numbers in observations are compared bit for bit, except that a float also matches itself
+    rounded to a narrower type. Objects are compared by `==` or, failing that, by the state that a
+    copy is made from. If the step before has been dropped, its flags alone decide.
+
+    A read that looks beyond the drawn step raises `ValidationError` while a stream holds 8
+    episodes in a row that each ended, with no flag, in fewer than 16 steps.
 
     Args:
         view: What a row of a batch holds, such as `NStep` or `Sequences`. It can be assigned later.
@@ -111,7 +119,8 @@ class EpisodeBuffer(ReplayBuffer[Any]):
             Its id.
 
         Raises:
-            ValidationError: As `ReplayBuffer.append`, and if `obs` and `next_obs` differ in form.
+            ValidationError: As `ReplayBuffer.append`, for anything but a `Step`, and if `obs` and
+                `next_obs` differ in their fields or shapes.
         """
         if type(stream) is not int or not 0 <= stream < MAX_STREAMS:
             stream = _check_stream(stream)
@@ -147,6 +156,10 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
     def append_batch(self, steps: Step, streams: Any = None, *, priorities: Any = None) -> Ids:
         """Store B steps that come as one `Step` of `[B, ...]` fields.
+
+        A batch without `streams` is taken for a misplaced rollout if it is the widest so far and,
+        for some k, most of its rows are continued by the row k later. Reads that look beyond the
+        drawn step then raise `ValidationError` while it is stored.
 
         Args:
             steps: `truncated` may be left at its default.
@@ -211,6 +224,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
         Each argument is a list with one entry a step, or has a leading axis on every field.
 
+        Whole episodes borrow a stream that is not in use, and follow each other on it, which
+        matters under `across_episodes`. If you then use that number, later ones move to another.
+
         Args:
             observations: T + 1 of them, the final one included.
             actions: T of them.
@@ -221,6 +237,9 @@ class EpisodeBuffer(ReplayBuffer[Any]):
 
         Returns:
             `[T]` ids.
+
+        Raises:
+            ValidationError: As `append`, and if an argument has another number of entries.
         """
         options = {} if priorities is None else {"priorities": priorities}
         with self._lock_:

@@ -41,7 +41,7 @@ class Frames:
     Args:
         stack: How many frames a stack has. `Frames(1)` stores each observation once.
         axis: The axis along which they are stacked or concatenated. Left out, it is 0, and a shape
-            that looks stacked along its last axis is an error.
+            that looks stacked along its last axis is an error. Its length is a multiple of `stack`.
         key: The path of the stack within the observation, if that has several fields.
         compress: Whether to pack each frame with zstd. It needs the extra `rlparts[compress]`.
     """

@@ -36,7 +36,8 @@ _GOALS = DESIRED, f"next_{DESIRED}"
 class Hindsight:
     """Gives some of the drawn rows a goal that their episode achieved, and the outcome under it.
 
-    Observations need the fields `achieved_goal` and `desired_goal`. Storage never changes.
+    Observations need the fields `achieved_goal` and `desired_goal`. Storage never changes. Rewards
+    that were stored as integers are drawn as float64.
 
     Args:
         reward_fn: `reward_fn(achieved, desired)` takes `[N, ...]` goals and gives `[N]` rewards.

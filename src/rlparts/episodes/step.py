@@ -22,6 +22,8 @@ ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
 class Step(NamedTuple):
     """One call of `env.step`. Observations, actions and `extras` can be nested freely.
 
+    Both flags are stored as booleans.
+
     Attributes:
         obs: What the agent saw.
         action: What it did.
