@@ -59,7 +59,8 @@ def lambda_returns(
         lam: λ, from 0 (one-step targets) to 1 (n-step returns): `[..., T]`, or one number.
         mask: `[..., T]`, false at padding. Any input may be NaN there.
         cut: `[..., T]`, true where an episode was truncated.
-        axis: The time axis of all of these. None means the last.
+        axis: The time axis of all of these. None means the last. For `[T, 1]` or `[B, T, 1]`
+            it must be named: -2, or -1 if the sequences are one step long.
 
     Returns:
         `[..., T]` returns, 0 where `mask` is false. They are float32 if the arrays of floats that
@@ -195,7 +196,7 @@ class TwoHot:
     Args:
         low: The first bin.
         high: The last bin.
-        bins: The number of bins, at least 2.
+        bins: The number of bins, from 2 to 2**20.
         transform: None, "muzero" for `sign(x) * (sqrt(|x| + 1) - 1) + 0.001 * x`, or "symlog" for
             `sign(x) * ln(|x| + 1)`, as in TD-MPC2. DreamerV3's "symexp" has the bins of "symlog",
             but splits and averages raw values.
@@ -265,7 +266,7 @@ class TwoHot:
 
         Raises:
             ValidationError: The last axis is not `bins` long, an entry is negative or NaN, or a
-                distribution does not sum to 1.
+                distribution's sum misses 1 by more than 0.02. Those are most likely logits.
         """
         name = "probabilities"
         remedy = "If these are logits, take their softmax first."
