@@ -189,6 +189,9 @@ class Bits(Column):
 class Sparse(Column):
     """Keeps a row's nonzero values and their indices, however many there are.
 
+    NaN and -0.0 count as nonzero. A row takes 16 bytes, and each such value with its index. An
+    index takes one byte in rows of up to 256 values, two up to 65,536, and four beyond that.
+
     Args:
         dtype: Pins the field, as a dtype in `spec` does.
     """
