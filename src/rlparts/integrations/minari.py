@@ -52,7 +52,8 @@ def load(
         buffer: Where the steps go.
         infos: Store the info that each step returned as its `extras`. Without this, the only
             extras are those that `export` wrote.
-        progress: Whether to show a progress bar. By default a large or slow data set has one.
+        progress: Whether to show a progress bar. By default there is one for 100,000 steps or
+            more, or after two seconds.
 
     Returns:
         The number of steps that were read.
@@ -146,15 +147,23 @@ def export(
     """Write the stored episodes as a new local Minari data set, without loss.
 
     An episode that has no flag at its end is truncated for Minari's readers, and `load` undoes
-    that. Extras go into `infos["extras"]`.
+    that, by `infos["rlparts_ended_without_a_flag"]`. Images are stored exactly, unless you pass
+    `jpeg_encoding=True`. Priorities are left out.
+
+    Extras go into `infos["extras"]`, where the entry for the reset repeats the first step's. They
+    can hold numbers and text. A named tuple or dataclass in them comes back as a dict. In Arrow
+    and Parquet, other readers find an extra of one number a step as `{"_numbers_": [T + 1, 1]}`,
+    and text as `{"_utf8_": [T + 1, width]}`, padded with the byte 255, since Minari can combine
+    no other form there.
 
     Args:
         buffer: Its steps are written as they were appended, whatever its view.
         dataset_id: Such as "cartpole/expert-v0".
         env: The env that gave the steps, or its id or spec. Of a vector env, only the spaces are
-            kept.
-        progress: Whether to show a progress bar. By default a large or slow export has one.
+            kept, so pass the id if you want `recover_environment` to work.
+        progress: Whether to show a progress bar. The default is as for `load`.
         **metadata: For `minari.create_dataset_from_buffers`, such as `author` and `description`.
+            A `data_format` of "arrow" or "parquet", in place of "hdf5", needs `minari[arrow]`.
 
     Returns:
         The `MinariDataset`.

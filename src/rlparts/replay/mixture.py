@@ -89,7 +89,8 @@ class Mixture(Subclassable):
     """Draws each batch from several buffers, such as demonstrations and online experience.
 
     Each buffer draws its rows with its own sampler, view and `on_sample`, and stays yours to fill.
-    Among n buffers, the row with id i in `buffers[k]` has the id `i * n + k`.
+    Among n buffers, the row with id i in `buffers[k]` has the id `i * n + k`. In `[B, T]` ids, -1
+    stays -1.
 
     Args:
         buffers: Their batches must have the same fields and shapes.
@@ -110,11 +111,15 @@ class Mixture(Subclassable):
 
         Where that is no whole number it is rounded up or down by lot, so that it is right on
         average. Each buffer's rows have the share of the total weight that they have of the rows,
-        and the largest weight is 1.
+        and the largest weight is 1. A weight of 0 stays 0.
+
+        The parts are joined as NumPy arrays. Where their dtypes differ, the batch has one that
+        holds every value, and that field never narrows again.
 
         Raises:
             ValidationError: A buffer has too few rows for its share, or the buffers' batches
-                differ in their fields or shapes.
+                differ in their fields or shapes. The error names the buffers. Their counts and the
+                random state stay as they were.
         """
         batch_size, rng = check_count("batch_size", batch_size), self.rng
         # Batches can be compared only once they are drawn, so a refusal has to undo the draws.
@@ -143,6 +148,9 @@ class Mixture(Subclassable):
 
         Returns:
             How many rows were found. Those of buffers without priorities are skipped.
+
+        Raises:
+            ValidationError: No buffer has priorities, or as for a buffer's `update_priorities`.
         """
         samplers = [buffer.sampler for buffer in self.buffers]
         ids, errors = priority_update(self._check_ids_(ids), errors, samplers)
@@ -161,6 +169,9 @@ class Mixture(Subclassable):
 
         Returns:
             How many rows were found.
+
+        Raises:
+            ValidationError: A buffer refuses the values. Then none of them changes.
         """
         updates = [
             (self.buffers[index], own, pick_rows(values, rows))

@@ -9,8 +9,8 @@ class Stats:
 
     Attributes:
         stored: The rows that it holds.
-        appended: The rows that it was ever given.
-        drawn: The rows that `sample`, `sample_batch` and `epoch` have given.
+        appended: The rows that it was ever given. `clear` keeps this and the counts of draws.
+        drawn: The rows that `sample`, `sample_batch` and `epoch` have given. A sequence is one row.
         replay_ratio: `drawn / appended`, or 0 before the first row.
         mean_age: How many newer rows a drawn row had when it was drawn, on average, or 0.
         nbytes: As the buffer's `nbytes`.
