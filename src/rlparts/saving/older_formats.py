@@ -1,4 +1,22 @@
-"""Turns what formats 1 and 2 saved into today's states. tests/saved/ has a file for each case."""
+"""Turns what formats 1 and 2 saved into today's states. tests/saved/ has a file for each case.
+
+Checkpoints and pickles of both open whole, and saving again writes version 3, which
+docs/architecture.md describes. Version 2 lacks `rollout` and `abandoned`. Version 1 also differs:
+
+- In place of `priorities/values` it has `priorities/masses`, which holds `priority ** alpha`, as
+  does `highest`.
+- Its only `links/` members are `links/gaps`, the id of each step's successor less its own id, or 0;
+  and `links/heads`, for each stream the newest id of its open episode, or a negative number.
+- It has `frames/pages` and `frames/numbers`, for its one stack.
+- Its `view` holds the `repr` of the `first` view, and the class and values of the `current` one.
+- It lacks `sizes`, `draws`, `widest_batch`, `whole_episodes`, `lineage` and `trust_flags`.
+- Its `settings` also hold the `capacity`, which is now ignored.
+
+Version 1 did not record streams, places or draws. So its steps count their place from their
+episode's oldest stored step, and a window with `across_episodes` stops at the end of each of its
+finished episodes. The count of drawn rows starts at 0. It restores into a buffer with or without
+`trust_flags`. It names no seed, so any seeded buffer takes its random state.
+"""
 
 import ast
 import heapq
