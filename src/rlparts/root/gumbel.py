@@ -165,11 +165,15 @@ class GumbelRoot(Subclassable):
     `q_values`, both `[A]` or `[B, A]`, and changes nothing. Q and `value` are from the side of
     the root's player. Q is ignored at unvisited actions.
 
+    An unvisited action's Q is taken to be a mix of `value` and the visited actions' Q. As in mctx,
+    that mix enters the range by which Q is rescaled whenever any action is unvisited, even an
+    illegal one.
+
     Args:
         logits: The policy's logits, `[A]` or `[B, A]`.
         legal_mask: In the same shape.
         value: The network's value of the root: a number, `[B]` or `[B, 1]`.
-        simulations: How many times `next_action` will be asked.
+        simulations: How many times `next_action` will be asked, from 1 to 10 million.
         max_considered: The most candidates to sample, without replacement.
         c_visit, c_scale: Q, rescaled to [0, 1], counts `(c_visit + most visits) * c_scale` logits.
         gumbel_scale: Multiplies the noise. 0 turns it off, for evaluation.
@@ -177,7 +181,8 @@ class GumbelRoot(Subclassable):
         seed: Pass one `Generator` to all searches; the same integer draws the same noise again.
 
     Raises:
-        ValidationError: As for `masked_softmax`; a value is not finite; an option is out of range.
+        ValidationError: As for `masked_softmax`; a value is NaN or above 1e100 in size; an option
+            is out of range.
     """
 
     _legal_: LegalActions
@@ -239,8 +244,8 @@ class GumbelRoot(Subclassable):
             An int, or `[B]` for a batch.
 
         Raises:
-            ValidationError: The budget is spent, the visits are not ones that this search can have
-                made, or a visited action's Q is not finite.
+            ValidationError: As for `move`; the budget is spent; no candidate has the visits that
+                the schedule calls for.
         """
         visits, gains = self._gains_(visits, q_values)
         done, budget = visits.sum(-1), self._schedule_.shape[-1]
@@ -261,7 +266,8 @@ class GumbelRoot(Subclassable):
             An int, or `[B]` for a batch.
 
         Raises:
-            ValidationError: A visit lies outside the candidates, or its Q is not finite.
+            ValidationError: The visits are not whole counts, or lie outside the candidates; a
+                visited action's Q is NaN or above 1e100 in size.
         """
         visits, gains = self._gains_(visits, q_values)
         logits = self._legal_.scatter(self._logits_).take(self._index_)

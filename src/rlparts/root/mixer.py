@@ -43,7 +43,7 @@ class RootNoiseMixer(Subclassable):
     Args:
         epsilon: The noise's share, in [0, 1].
         noise: What `explore` draws from: any object with `sample(legal_mask, rng)`. If that has a
-            parameter named `priors`, it gets them too.
+            parameter named `priors`, it gets them too. The default is `DirichletNoise(0.3)`.
         seed: An integer, `SeedSequence` or `Generator`, for the attribute `rng`.
         on_zero_mass: "error" refuses an input whose legal weights are all zero, unless its share
             is zero. "uniform" treats it as uniform over the legal actions.
@@ -114,7 +114,7 @@ class RootNoiseMixer(Subclassable):
             raise
 
     def spawn(self: Mixer, n: int) -> list[Mixer]:
-        """Return `n` copies whose noise is independent of each other's and of this mixer's.
+        """Return `n` deep copies whose noise is independent of each other's and of this mixer's.
 
         The copies of a seeded mixer are the same on every run. This mixer's own noise is unchanged.
 

@@ -28,12 +28,14 @@ class Noise(Protocol):
 class DirichletNoise:
     """AlphaZero's noise: a draw from Dirichlet(α) over the legal actions.
 
+    It is immutable. Any α above 0 gives finite noise.
+
     Args:
         alpha: α, the same at every root. A smaller one puts the noise on fewer actions.
         total: In place of `alpha`, for an α of `total / legal count` at each root.
 
     Raises:
-        ValidationError: Both or neither are given, or the one given is not above 0.
+        ValidationError: Both or neither are given, or the one given is not finite and above 0.
     """
 
     alpha: float | None = attrs.field(
@@ -72,14 +74,15 @@ class ShapedDirichletNoise:
     """KataGo's noise, which favours the actions that the priors do not rule out.
 
     It is a Dirichlet draw. Half of the concentration is spread evenly, and the other half in
-    proportion to how far `ln(min(prior, cap) + 1e-20)` is above its mean over the legal actions.
+    proportion to how far `ln(min(prior, cap) + 1e-20)` is above its mean over the legal actions,
+    or evenly too if it never is. The object is immutable.
 
     Args:
         total: The sum of α over a root's legal actions.
         cap: Priors above this count as equal.
 
     Raises:
-        ValidationError: An argument is not above 0.
+        ValidationError: An argument is not finite and above 0.
     """
 
     total: float = attrs.field(default=10.83, **checked(check_positive, "total"))

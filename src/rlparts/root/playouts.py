@@ -33,7 +33,7 @@ def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Fl
     Simulate an action before any other while its `visits` are below this.
 
     Args:
-        visits: The root's counts so far, `[A]` or `[B, A]`.
+        visits: The root's counts so far, `[A]` or `[B, A]`. They may be fractional.
         priors: The probabilities that the search uses, noise included, in the same shape.
         k: How strongly to force. KataGo uses 2.
 
