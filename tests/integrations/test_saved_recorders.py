@@ -9,7 +9,9 @@ import pytest
 pytest.importorskip("gymnasium")
 
 from tests.integrations.test_gymnasium import moves
+from tests.test_saved import needs_numpy_2
 
+pytestmark = needs_numpy_2
 SAVED = Path(__file__).parent.parent / "saved"
 every_version = pytest.mark.parametrize("version", [1, 2])
 
