@@ -51,7 +51,23 @@ class Inbox(Paced, Generic[T]):
     """Stores in `buffer` what writers in other processes of this machine send.
 
     A thread does the storing, from now until `close` or the end of the `with` block. The buffer
-    stays an ordinary one, and can be used meanwhile. It needs Linux or another Unix.
+    stays an ordinary one, and can be used meanwhile. It needs Linux or another Unix. An inbox that
+    the main thread opened closes when that thread ends, at the latest.
+
+    Each writer that has written holds four file descriptors in its own process, three in this one,
+    and a page of shared memory. The page has 4 MiB, or up to eight times the size of a write of
+    more than 2 MiB. If this process runs out of descriptors, those writers go on, unless a write
+    needs a page of another size. Closing leaves no file, thread or descriptor behind. If this
+    process is killed, the first of those writers to notice removes the socket's directory.
+
+    Transitions of numbers and arrays travel as bare bytes, and many are stored in one call. All
+    else is pickled. So is every `append_episode`, and every write to a buffer that overrides a call
+    for writing or whose `spec` pins a field to `object`.
+
+    After a write whose fields, shapes or dtypes are new to it, a writer's next call waits for the
+    buffer's verdict. A refusal that depends on the values, such as an overflow of a pinned dtype,
+    comes from its first call after the inbox has reached that write. If this process is killed, a
+    writer's next call raises, or in a burst of writes the first call after 50 microseconds.
 
     Args:
         buffer: A `ReplayBuffer` or an `EpisodeBuffer`, or an instance of a subclass.
@@ -59,7 +75,12 @@ class Inbox(Paced, Generic[T]):
         samples_per_insert: If given, each row stored beyond `min_rows` earns this many sampled
             rows. `sample_batch` waits while it has drawn more than was earned.
         slack: Under `samples_per_insert`, writers wait while they are this many rows ahead.
-        timeout: The longest wait without progress, here and in writers. It can be assigned.
+        timeout: The longest wait without progress, in seconds. It can be assigned. A new writer
+            starts with it. The `TimeoutError` says how many rows have come and how many writers
+            are alive, where a writer counts from its first write.
+
+    Attributes:
+        sampler: The buffer's own.
 
     Raises:
         ValidationError: An option is bad, or `min_rows` is more than the buffer can hold.

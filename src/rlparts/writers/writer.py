@@ -113,6 +113,9 @@ class Writer:
     ids. Every copy of a writer, whether pickled or forked, has streams of its own. Threads can
     share one. As a context manager, it calls `flush` at the end of the block.
 
+    When a copy is collected or its process ends, its open episodes end with no flag, and its
+    streams go to the next writer. To a view that reads `across_episodes`, that is one more reset.
+
     Every call can raise the errors below, and has then written nothing.
 
     Attributes:
@@ -122,6 +125,7 @@ class Writer:
         ValidationError: The input is bad in itself, or the buffer refused an earlier write.
         TimeoutError: The buffer, or the learner under `samples_per_insert`, made no progress.
         RuntimeError: The buffer is gone, or its process has no descriptor left for this writer.
+        OSError: This process has no descriptor left. The call can be made again.
     """
 
     _info_: BufferInfo
@@ -195,6 +199,8 @@ class Writer:
 
     def append_rollout(self, steps: Step, streams: Any = None, *, priorities: Any = None) -> None:
         """Write T steps of each of N envs, as `append_batch` would one time after another.
+
+        It needs an `EpisodeBuffer`, and arrives there as one `append_batch`.
 
         Args:
             steps: Each field is a `[T, N, ...]` array, or a list with one `[N, ...]` entry a time.
