@@ -85,10 +85,18 @@ class ShardedReplay(Paced):
     """Buffers in Ray actors, which writers fill and a learner draws from as from one.
 
     It can be sent to Ray tasks and actors, and shared by threads. As a context manager, it calls
-    `close` at the end of the block.
+    `close` at the end of the block. The shards also end with the process that made them.
+
+    An id is the int64 `serial * shards + shard`. The serial counts a shard's rows, and skips up to
+    65,536 at each restart. With `Sequences(step_ids=True)` the ids are `[B, T]`, with -1 for
+    padding, and both updates take them.
+
+    `prefetch`, `max_pending`, `timeout` and `seed` can be assigned. Writers keep the `max_pending`
+    and `timeout` that they were made with.
 
     Args:
-        make_buffer: Runs in each shard, and returns its `ReplayBuffer` or `EpisodeBuffer`.
+        make_buffer: Runs in each shard, and returns its `ReplayBuffer` or `EpisodeBuffer`. Its
+            capacity is that of one shard, and its view holds for the whole run.
         shards: How many there are.
         checkpoint_dir: Where shards save and restart from. Every node must see it.
         allow_pickle: Passed to each buffer's `save` and `restore`.
@@ -97,11 +105,13 @@ class ShardedReplay(Paced):
         max_pending: How many writes one writer may have under way before it waits.
         min_rows: Draws wait until the shards hold this many rows.
         samples_per_insert: If given, each row stored beyond `min_rows` earns this many sampled
-            rows.
+            rows. The counts outlast a shard's crash, and start afresh in a new run.
         slack: Under `samples_per_insert`, writers wait while they are this many rows ahead.
-        timeout: The longest wait without progress, in seconds.
+        timeout: The longest wait without progress, and for a shard's answer, in seconds.
         seed: Governs all draws. The buffers' own generators are not used.
-        actor_options: For Ray's `options`, such as `resources` or `memory`.
+        actor_options: For Ray's `options`, such as `resources` or `memory`. By default, shards take
+            no CPU slot and are spread over the nodes. `max_restarts`, `max_task_retries` and
+            `max_concurrency` are the library's to set, and are ignored here.
 
     Attributes:
         sampler: A copy of the shards' sampler. What is assigned on it reaches them.
@@ -183,6 +193,9 @@ class ShardedReplay(Paced):
     def sample_batch(self, batch_size: int) -> Batch[Any]:
         """Draw as one buffer with all the rows would, once there are enough of them.
 
+        The rows are in random order. Where shards have widened a field differently, it has a dtype
+        that holds every value, and never narrows again.
+
         Raises:
             ValidationError: A shard has refused a write that no writer has raised yet.
             TimeoutError: There was no progress for `timeout` seconds. The call can be made again.
@@ -228,6 +241,8 @@ class ShardedReplay(Paced):
 
     def update(self, ids: Any, values: Mapping[Any, Any]) -> int:
         """Overwrite the fields that `values` names, in rows still stored.
+
+        If one shard refuses the values, none changes.
 
         Args:
             ids: `[B]` or `[B, T]` ids that `sample_batch` returned.
