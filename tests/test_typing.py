@@ -8,7 +8,8 @@ import pytest
 
 from tests.test_docs import ROOT, blocks
 
-TOPICS = "tutorial replay episodes sequences storage datasets workers subclassing root-noise search"
+TOPICS = """tutorial replay episodes sequences storage datasets workers ray integrations subclassing
+root-noise search"""
 PAGES = [ROOT / "README.md", *(ROOT / f"docs/{topic}.md" for topic in TOPICS.split())]
 
 # The defaults, but that the blocks of a page may reuse a name. The heavy libraries are not read.
@@ -17,7 +18,7 @@ CONFIG = f"""
 mypy_path = {ROOT / "src"}
 follow_imports = silent
 allow_redefinition = True
-[mypy-torch.*,jax.*,pyspiel.*,open_spiel.*,mctx.*,zstandard.*,gymnasium.*]
+[mypy-torch.*,jax.*,pyspiel.*,open_spiel.*,mctx.*,zstandard.*,gymnasium.*,stable_baselines3.*,ray.*]
 follow_imports = skip
 ignore_missing_imports = True
 """

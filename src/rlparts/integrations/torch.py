@@ -23,8 +23,9 @@ def to_torch(
         keep_float64: Keep float64, which otherwise becomes float32, as networks expect.
 
     Returns:
-        The same nest. Where its dtype stays, a tensor on the CPU shares its array's memory. Text,
-        None and other objects are left as they are.
+        The same nest. Where its dtype stays, a tensor on the CPU shares its array's memory, unless
+        that is read-only or reversed. A tensor keeps its graph. Text, None and other objects are
+        left as they are.
 
     Raises:
         ValidationError: An array holds a float64 value that is too large for float32.

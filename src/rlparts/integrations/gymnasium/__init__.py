@@ -34,7 +34,8 @@ def record(env: Any, buffer: Destination, *, first_stream: int = 0) -> Any:
 
     Args:
         env: A single or a vector env, those of ALE and envpool included.
-        buffer: An `EpisodeBuffer`, or a writer that feeds one from another process.
+        buffer: An `EpisodeBuffer`, or a writer that feeds one from another process. An overridden
+            `append(step, stream)` sees every step.
         first_stream: The stream of a single env. Env i of a vector env uses `first_stream + i`.
 
     Returns:

@@ -82,21 +82,32 @@ def _powers(gamma: float, n: int) -> Array:
 class SB3ReplayBuffer(StockArrays):
     """Takes the place of the stock plain, dict and n-step buffers. Env i is stream i of `buffer`.
 
-    The arguments up to `handle_timeout_termination` are the stock buffer's.
+    The arguments up to `handle_timeout_termination` are the stock buffer's, and so are `pos` and
+    `full`. With no model, `optimize_memory_usage` is the same as `frames=Frames(1)`.
+
+    Without a `seed`, the buffer takes one draw from NumPy's global generator, which a model's
+    `seed` has just set, and another after `set_random_seed`. Either way it counts as a seeded
+    buffer in worker processes and in pickles.
+
+    `observations` and the other stock arrays are read-only. One of more than 1 MiB is an object
+    that reads only what is indexed. Indexing it, its methods and NumPy's functions give arrays.
 
     Args:
         n_steps: The length of the returns. The default is the model's, or with no model 1.
-        gamma: Their discount. The default is the model's.
-        buffer_class: A subclass of `EpisodeBuffer` to use.
+        gamma: Their discount. The default is the model's. With no model, `n_steps` above 1
+            needs it.
+        buffer_class: A subclass of `EpisodeBuffer` to use. An overridden `append` sees every step.
         **options: Keywords for that class, such as `sampler`, `frames`, `hindsight`,
-            `scratch_dir` and `seed`.
+            `scratch_dir` and `seed`. The default sampler is `Uniform(replace=True)`, and a field
+            that `spec` does not name has the stock buffer's dtype.
 
     Attributes:
         buffer: The `EpisodeBuffer` that holds the steps.
         has_own_seed: Whether it was given a `seed`, and so does not follow the model's.
 
     Raises:
-        ValidationError: A setting is out of its range, or disagrees with the model's.
+        ValidationError: A setting is out of its range, or disagrees with the model's, or `frames`
+            lies along an image's height or width.
     """
 
     def __init__(
@@ -166,7 +177,8 @@ class SB3ReplayBuffer(StockArrays):
             infos: A list of dicts, or a dict of arrays. "TimeLimit.truncated" marks a time limit.
 
         Raises:
-            ValidationError: A value does not fit its space, or a row is an automatic reset.
+            ValidationError: A value does not fit its space's shape or dtype, such as 0.5 for a
+                discrete action, or a row is an automatic reset.
         """
         step = self._reader_.read(
             obs, next_obs, action, reward, done, infos, self.handle_timeout_termination
@@ -200,7 +212,8 @@ class SB3ReplayBuffer(StockArrays):
             env: Normalises the observations, and each reward before the n-step sum.
 
         Raises:
-            ValidationError: The buffer is empty, or its sampler gives weights.
+            ValidationError: The buffer holds no step, whatever `pos` and `full` say, or its
+                sampler gives weights.
         """
         sampler = self.buffer.sampler
         if sampler.prioritization is None:

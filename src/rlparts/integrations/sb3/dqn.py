@@ -26,9 +26,9 @@ class PrioritizedDQN(DQN):
     Args:
         *args: As for `DQN`.
         final_beta: Beta goes in a straight line from the sampler's to this, with the model's
-            progress through `learn`.
+            progress through `learn`. It is logged as `train/beta`.
         **kwargs: As for `DQN`. A `Prioritized` in `replay_buffer_kwargs["sampler"]` sets alpha and
-            the first beta.
+            the first beta. The model works on a copy of it.
 
     Raises:
         ValidationError: The buffer is not an `SB3ReplayBuffer` with a `Prioritized` sampler.
