@@ -38,6 +38,10 @@ class Write:
     streams: int | Array | None = None
     priorities: Array | None = None
 
+    def example(self) -> Any:
+        """Return the first transition of an `extend`, or else `data`."""
+        return self.data[0] if self.method == "extend" and self.rows else self.data
+
     def apply(self, buffer: ReplayBuffer[Any], streams: Any, priorities: Array | None) -> None:
         """Make the call on `buffer`, with these streams and priorities in place of its own."""
         call = getattr(buffer, self.method)

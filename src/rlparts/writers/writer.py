@@ -329,8 +329,7 @@ class WriteChecker:
         if self._info.overrides or self._info.object_spec or write.method == "append_episode":
             return is_new, None, []  # The buffer may want the very objects, not their numbers.
         if self._root is None:
-            example = write.data[0] if write.method == "extend" else write.data
-            self._root = Node.of(example, batch_kind)
+            self._root = Node.of(write.example(), batch_kind)
             self._unpack = codegen.unpacker(self._root, batch=False)
             key, fields = self._take_apart(write)
         if key and len(self._forms) < _MAX_FORMS:

@@ -124,7 +124,7 @@ class ShardedReplay(Paced):
         **checked(check_instance, "make_buffer", Callable, fixed=True)
     )
     shards: int = _option(attrs.NOTHING, check_count, "shards", fixed=True)
-    checkpoint_dir: Path | None = attrs.field(
+    checkpoint_dir: Any = attrs.field(
         default=None,
         kw_only=True,
         **checked(_check_directory, "checkpoint_dir", optional=True, fixed=True),

@@ -20,7 +20,7 @@ from rlparts.replay.samplers import Sampler
 from rlparts.replay.storage.ring import PADDING
 from rlparts.saving.atomic_file import replacing
 from rlparts.validation import MAX_COUNT, Array, check_instance, import_extra, invalid
-from rlparts.writers.write import WriteReceiver
+from rlparts.writers.write import Write, WriteReceiver
 from rlparts.writers.writer import BufferInfo
 
 ray: Any = import_extra("ray", "ray")
@@ -296,7 +296,7 @@ class Shard:
             return number < turn  # An earlier one is stored already.
         self._writers.add(writer)
         try:
-            write = pickle.loads(payload[0], buffers=payload[1])
+            write: Write = pickle.loads(payload[0], buffers=payload[1])
             self._check_classes(write.example())
             self._receiver.store(writer, write)
         except Exception as error:
