@@ -12,10 +12,10 @@ RUN = 8  # This many episodes in a row are an error,
 SHORT = 16  # if each ended with no flag, and has fewer steps than this.
 _REMEDIES = (
     "If they really end there, set `truncated` or call `end_episode`. If several envs took turns,"
-    " give each its own `stream` in `append`, or name their `streams` in `append_batch`. If"
-    " observations are normalised or augmented before they are appended, build the buffer with"
-    " `trust_flags=True`. If they came through a `Writer`, keep the writer for the whole episode:"
-    " a `Pool` makes a new copy for each task."
+    " give each its own `stream` in `append`, or name their `streams` in `append_batch`. For"
+    " `append_rollout`, time must be the first axis. If observations are normalised or augmented"
+    " before they are appended, build the buffer with `trust_flags=True`. If they came through a"
+    " `Writer`, keep the writer for the whole episode: a `Pool` makes a new copy for each task."
 )
 
 

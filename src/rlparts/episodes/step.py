@@ -144,6 +144,7 @@ def _check_fields(fields: Mapping[str, Field], needed: Iterable[str]) -> None:
             raise invalid(path, "a number or an array", f"a step with the fields {shapes}")
     for path in FLAGS:
         if shapes[path]:
-            raise invalid(path, "one flag a step", f"shape {shapes[path]}")
+            remedy = "Use `append_batch` for a step of N envs, and `append_rollout` for T of those."
+            raise invalid(path, "one flag a step", f"shape {shapes[path]}", remedy)
     if DESIRED in needed and shapes[DESIRED] != shapes[ACHIEVED]:
         raise invalid(DESIRED, f"the shape of {ACHIEVED}, {shapes[ACHIEVED]}", str(shapes[DESIRED]))

@@ -542,7 +542,7 @@ class ReplayBuffer(Subclassable, Generic[T]):
     def restore_state(self, state: Mapping[str, Any]) -> None:
         """Take back what `checkpoint_state` gave. The rows are already in place."""
         if state and type(self).restore_state is ReplayBuffer.restore_state:
-            remedy = "Restore it into the subclass that saved it."
+            remedy = "Restore it into the subclass that saved it, and give that a `restore_state`."
             raise invalid("checkpoint", "no state of a subclass", repr(state)[:200], remedy)
 
     def _settings_(self) -> State:

@@ -276,7 +276,7 @@ class SearchTree(Subclassable):
         last = search.trees.roots["simulations"]
         budgets = _budgets(last if simulations is None else simulations, count, moved)
         children = search.children(search.trees.roots["node"], actions)
-        remedy = "Use `replace` for a move that the search did not try."
+        remedy = "Use `replace` for a legal move that the search did not try."
         _require_roots("actions", (children >= 0) | ~moved, "a visited action", actions, remedy)
         goes_on = search.trees.nodes["edge_count"][children] > 0
         expected = "one that does not end the game"
