@@ -47,6 +47,8 @@ from rlparts.integrations.ray.shard import Journal, Receipt  # noqa: E402
 # Ray's workers get this module's classes by value, and so need not import pytest.
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # Ray forks, and JAX may have threads.
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -557,7 +559,6 @@ def test_writers_whose_rows_are_gone_leave_nothing_in_the_shard(make):
         assert returns(replay)[k] == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_writer_in_a_forked_process_says_that_it_cannot_work(make):
     writer = make(shards=1).writer()
     writer.append(0)

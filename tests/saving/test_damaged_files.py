@@ -280,6 +280,12 @@ def test_a_senseless_part_of_the_state_is_refused(name, value, part, folder):
     assert refused_or_usable(checkpoint) == "refused"
 
 
+def test_a_row_too_large_to_decode_is_refused(folder):
+    checkpoint = Checkpoint("rich-replay", folder)
+    checkpoint.storage["fields"]["bits"]["shape"] = [10**9]
+    assert refused_or_usable(checkpoint) == "refused"
+
+
 @pytest.mark.parametrize("count", [13, 10**9])
 @pytest.mark.parametrize("name", ["v1-replay", "v1-frames", *CURRENT])
 def test_a_count_above_the_capacity_is_refused(name, count, folder):

@@ -385,7 +385,10 @@ def _check_extent(cells: Cells, ring: Ring) -> None:
     if cells.is_dense or field.dtype.hasobject:
         extent = Extent(field.shape, field.dtype)
     elif ring.count:
-        extent = field.cell_extent(cells.take(ring.slots_of(ring.ids[:1])))
+        try:
+            extent = field.cell_extent(cells.take(ring.slots_of(ring.ids[:1])))
+        except MemoryError:
+            raise ValueError(f"{field.path} claims a shape of which no row fits") from None
     else:
         return
     if extent != found or (extent is IN_ARENA) != bool(cells.arena):
