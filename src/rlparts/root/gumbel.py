@@ -43,7 +43,7 @@ _LEAST_LOGIT = -1e300  # Keeps a legal action with a logit of -inf ahead of the 
 _RESTART = "Visit only what next_action gives, starting from zero visits."
 
 
-# The search compiles these three for single numbers.
+# The search compiles these three for single numbers. If one changes, see search/kernels.py.
 
 
 def visits_due(candidates: int, simulations: int, done: int) -> int:

@@ -55,7 +55,7 @@ def forced_playouts(visits: ArrayLike, priors: ArrayLike, *, k: float = 2) -> Fl
     return np.sqrt(owed, out=owed)
 
 
-# The search compiles these two for single numbers.
+# The search compiles these two for single numbers. If one changes, see search/kernels.py.
 
 
 def squared_owed_visits(prior: Any, total_visits: Any, k: float) -> Any:

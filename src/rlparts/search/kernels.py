@@ -56,6 +56,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+# The cache cannot see a change in these, so change this file along with any of them.
 exploration = helper(playouts.exploration)
 squared_owed_visits = helper(playouts.squared_owed_visits)
 visits_due, unvisited_q = helper(gumbel.visits_due), helper(gumbel.unvisited_q)
