@@ -99,7 +99,9 @@ class Window:
             columns |= columns_at(at, self.before, self.mask.shape[1] - self.before)
         for named in (path, *columns, *omit):
             self._layout.readers[named]  # It refuses an unknown path.
-        zeroes = check_choice("fill", fill, FILLS) == "zeros" and self._padding is not None
+        if fill != "zeros":
+            check_choice("fill", fill, FILLS)
+        zeroes = fill == "zeros" and self._padding is not None
         return self._over_time(self._layout.nodes[path], _ALL, columns, omit, zeroes)
 
     def _over_time(
