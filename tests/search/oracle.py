@@ -104,6 +104,13 @@ def mean(numbers):
     return sum(numbers) / len(numbers)
 
 
+def hashed(key, action):
+    """The tree's own random numbers, which an oracle can only borrow."""
+    from rlparts.search.kernels import shuffled
+
+    return shuffled.py_func(key, action)
+
+
 class Node:
     """`returns` are its player's. `pending` counts the unanswered rows through each edge."""
 
@@ -120,7 +127,7 @@ class Node:
         self.priors = {a: game.priors[state, a] / total for a in legal}
         self.edge_returns = {a: [] for a in legal}
         self.pending = dict.fromkeys(legal, 0)
-        self.children = {}
+        self.children, self.key, self.child_keys = {}, None, {}
 
     @property
     def value(self):
@@ -159,14 +166,26 @@ class Search:
 
     def select(self, leaves):
         """Give the state and action of each row."""
-        while len(self.paths) < min(leaves, self.remaining):
+        while len(self.paths) < min(leaves, self.remaining) and not self.awaits_halving():
             path = self.descend(self.root, 0)
             if path is None:
                 break
             self.paths.append(path)
             for node, action in path:
                 node.pending[action] += 1
+                node.child_keys.setdefault(action, hashed(node.key, action))
         return [(path[-1][0].state, path[-1][1]) for path in self.paths]
+
+    def awaits_halving(self):
+        if not isinstance(self.rule, GumbelRule) or self.root.is_chance or not self.paths:
+            return False
+        done = self.simulations - self.remaining + len(self.paths)
+        count = len(self.candidates)
+        left, phases = [], math.ceil(math.log2(max(count, 2)))  # The candidates left each time.
+        while len(left) <= done:
+            left += [count] * count * max(1, self.simulations // (phases * count))
+            count = max(2, count // 2)
+        return left[done] < left[done - 1]
 
     def descend(self, node, depth):
         """Give the nodes and actions down to a leaf, or None if no edge is eligible."""
@@ -200,6 +219,7 @@ class Search:
             results = reward + discount * self.back_up(rest, last_reward)
         elif discount:
             node.children[action] = Node(self.game, self.game.successors[edge], node.player)
+            node.children[action].key = node.child_keys[action]
             results = reward + discount * node.children[action].values
         else:
             results = np.atleast_1d(last_reward)
@@ -221,7 +241,9 @@ class Search:
         (visits, q), priors, rule = self.statistics(node), node.priors, self.rule
         total = sum(visits.values())
         if node.is_chance:
-            return {a: p * (total + 1) - visits[a] for a, p in priors.items()}
+            point = (hashed(node.key, -1) / 2**31 + total * (1 + math.sqrt(5)) / 2) % 1
+            drawn = list(priors)[np.cumsum(list(priors.values())).searchsorted(point, "right")]
+            return {a: a == drawn for a in priors}
         if isinstance(rule, PUCT):
             scaled, weight = self.scaled_q(node), math.sqrt(total + 1) * self.exploration(total)
             scores = {a: scaled[a] + weight * p / (1 + visits[a]) for a, p in priors.items()}

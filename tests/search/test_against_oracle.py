@@ -118,6 +118,7 @@ class Program:
             )
             noise = next(noises) if self.has_mixer and explore and not node.is_chance else None
             arguments = int(budget), noise, EPSILON, GUMBEL[root]
+            node.key = int(self.tree._search_.at_roots("key")[root])
             self.searches[root] = Search(self.game, node, self.rule, *arguments)
 
     def select(self):

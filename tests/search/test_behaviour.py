@@ -117,7 +117,8 @@ def test_at_a_root_of_chance_all_follows_the_probabilities(rule):
         assert_allclose([tree.priors, tree.policy()], np.tile([0.4, 0.6], (2, 2000, 1)))
         assert tree.move(0).mean() == pytest.approx(0.6, abs=0.04)
         GAMBLE.simulate(tree)
-    assert (tree.visits == [4, 6]).all()
+    assert abs(tree.visits - [4, 6]).max() <= 1
+    assert tree.visits.mean(0) == pytest.approx([4, 6], abs=0.05)
 
 
 @each_rule

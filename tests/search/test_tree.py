@@ -396,3 +396,56 @@ def test_a_refused_replace_keeps_the_selection(rule):
         return tree.visits, tree.q_values, tree.move()
 
     np.testing.assert_equal(search(True), search(False))
+
+
+@pytest.mark.parametrize(
+    ("priors", "rewards"), [([1] * 6, np.arange(6) - 2.5), ([0.9, 0.1], [1, -9]), ([0, 1], [9, 0])]
+)
+@pytest.mark.parametrize("simulations", [1, 2, 30])
+def test_chance_is_fair_from_the_first_visit(priors, rewards, simulations):
+    """Each roll is worth 0, and leads to another."""
+    roots = 4000
+    nodes = {"priors": [priors] * roots, "values": np.zeros(roots), "chance": np.ones(roots)}
+    tree = SearchTree(**nodes, simulations=simulations, seed=0)
+    while tree.remaining:
+        tree.expand(**nodes, rewards=np.take(rewards, tree.select()[1]))
+    assert abs(tree.value.mean()) <= 4 * tree.value.std() / roots**0.5
+
+
+def visits_under(rule, simulations, leaves=1):
+    priors, sizes = np.array([0.5, 0.3, 0.1, 0.1]) - np.arange(4) / 100, []
+    tree = SearchTree([priors], [0], simulations=simulations, rule=rule, seed=0)
+    while tree.remaining:
+        actions = tree.select(leaves)[1]
+        tree.expand([priors] * len(actions), actions / 10)
+        sizes.append(len(actions))
+    return tree.visits[0].tolist(), sizes
+
+
+def test_a_rule_can_hand_its_nodes_to_the_default_one():
+    class Delegating(Rule):
+        def score(self, nodes):
+            return PUCT().score(nodes)
+
+    assert_allclose(visits_under(Delegating(), 40)[0], visits_under(PUCT(), 40)[0], atol=3)
+
+
+def test_gumbel_halves_by_the_budget_that_start_was_given():
+    class Hasty(GumbelRule):
+        def start(self, roots, simulations, rng):
+            return super().start(roots, simulations - 8, rng)
+
+    class Scored(Hasty):
+        def score(self, nodes):
+            return super().score(nodes)
+
+    assert visits_under(Hasty(), 24) == visits_under(Scored(), 24) != visits_under(GumbelRule(), 24)
+
+
+def test_gumbel_waits_for_its_answers_before_it_drops_candidates():
+    assert visits_under(GumbelRule(), 16, leaves=16)[1] == [4, 4, 8]
+
+
+def test_a_budget_for_the_clock_reserves_little_however_many_actions_there_are():
+    tree = SearchTree(np.ones((8, 150_000)), np.zeros(8), simulations=10**7)
+    assert len(tree.select()[1]) == 8

@@ -370,6 +370,9 @@ def flatten_rollout(steps: Step, streams: Any, priorities: Any) -> tuple[Step, A
         if path == "truncated" and field is False:
             return field
         if isinstance(field, list):
+            if any(isinstance(rows, tuple) for rows in field):
+                remedy = "Pass a list of N rows a time, or one tuple of [T, N, ...] arrays."
+                raise invalid(path, "envs or parts", "tuples, which could be either", remedy)
             times = [as_rows(path, rows) for rows in field]
             if list(map(len, times)) == [shape[1]] * shape[0]:
                 return [row for rows in times for row in rows]

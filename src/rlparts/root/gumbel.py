@@ -46,13 +46,13 @@ _RESTART = "Visit only what next_action gives, starting from zero visits."
 # The search compiles these three for single numbers. If one changes, see search/kernels.py.
 
 
-def visits_due(candidates: int, simulations: int, done: int) -> int:
-    """Return the visits that a simulation's action must have had before it, after `done` others."""
+def halving_round(candidates: int, simulations: int, done: int) -> tuple[int, int]:
+    """After `done` simulations: the visits that the next one's action has, and the actions left."""
     phases, due = math.ceil(math.log2(max(candidates, 2))), 0
     while True:
         rounds = max(1, simulations // (phases * candidates))
         if done < candidates * rounds:
-            return due + done // candidates
+            return due + done // candidates, candidates
         done -= candidates * rounds
         due += rounds
         candidates = max(2, candidates // 2)
@@ -71,8 +71,8 @@ def logits_per_q(span: Any, most_visits: Any, c_visit: float, c_scale: float) ->
 
 @lru_cache(maxsize=256)
 def halving_schedule(candidates: int, simulations: int) -> Array:
-    """Return `visits_due` for each simulation."""
-    return np.array([visits_due(candidates, simulations, done) for done in range(simulations)])
+    """Return, for each simulation, the visits that its action must have had before it."""
+    return np.array([halving_round(candidates, simulations, k)[0] for k in range(simulations)])
 
 
 @lru_cache(maxsize=8)

@@ -25,6 +25,7 @@ from rlparts.validation import Array, DType
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 NONE = -1
+GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 PUCT, GUMBEL, CUSTOM = range(3)  # Kinds of rule. A custom one is scored in Python.
 RAW_Q, BY_SIBLINGS, BY_TREE = range(3)  # How PUCT scales Q.
 
@@ -59,7 +60,7 @@ def kernel(function: Function) -> Function:
 # The cache cannot see a change in these, so change this file along with any of them.
 exploration = helper(playouts.exploration)
 squared_owed_visits = helper(playouts.squared_owed_visits)
-visits_due, unvisited_q = helper(gumbel.visits_due), helper(gumbel.unvisited_q)
+halving_round, unvisited_q = helper(gumbel.halving_round), helper(gumbel.unvisited_q)
 logits_per_q = helper(gumbel.logits_per_q)
 
 
@@ -84,7 +85,7 @@ class Node(Protocol):
     is_stale: int  # Under a custom rule, whether it has changed since it last chose.
     choice: int  # Under a custom rule, the index of the edge to take next.
     state: int  # The row of its state.
-    key: int  # A random number, which orders its actions of equal priors.
+    key: int  # A random number, which orders its actions of equal priors, or its outcomes.
 
 
 class Edge(Protocol):
@@ -97,6 +98,8 @@ class Root(Protocol):
     node: int
     simulations: int
     remaining: int
+    planned: int  # Under Gumbel, the simulations of its sequential halving,
+    candidates: int  # and how many actions start it. Otherwise 0.
 
 
 class Arm(Protocol):
@@ -267,7 +270,7 @@ def score_halving(
         done -= plan[1, arms[i].action]
         if plan[0, arms[i].action] > -math.inf:
             candidates += 1
-    due = visits_due(max(candidates, 1), simulations, min(int(done), simulations - 1))
+    due, _ = halving_round(max(candidates, 1), simulations, min(int(done), simulations - 1))
     for i in range(count):
         arm = arms[i]
         is_due = arm.visits - plan[1, arm.action] == due
@@ -275,13 +278,33 @@ def score_halving(
 
 
 @helper
-def score_chance(arms: Arms, count: int) -> None:
-    """Favour the outcome that is furthest behind its share of the visits."""
-    visits = 1.0
+def score_chance(arms: Arms, count: int, offset: float, rule: Settings) -> None:
+    """Take the outcome that holds the next point of [0, 1), which they share in order of action.
+
+    From a random offset, each point is a fair draw. Steps of the golden ratio spread them evenly.
+    """
+    visits = 0.0
     for i in range(count):
         visits += arms[i].visits
+    low, high = 0, rule.actions - 1
+    point = (offset + visits * GOLDEN_RATIO) % 1 * mass_up_to(arms, count, high)
+    while low < high:
+        middle = (low + high) // 2
+        if mass_up_to(arms, count, middle) > point:
+            high = middle
+        else:
+            low = middle + 1
     for i in range(count):
-        arms[i].score = arms[i].prior * visits - arms[i].visits
+        arms[i].score = arms[i].action == low
+
+
+@helper
+def mass_up_to(arms: Arms, count: int, action: int) -> float:
+    mass = 0.0
+    for i in range(count):
+        if arms[i].action <= action:
+            mass += arms[i].prior
+    return mass
 
 
 # One node
@@ -410,8 +433,10 @@ def clear_node(node: Node, key: int) -> None:
 def choose(t: Trees, root: int, node: Node) -> int:
     """Return the index of the edge that the built-in rule, or chance, takes from a node."""
     rule, arms, at_root = t.settings[0], t.arms, node.parent == NONE
-    is_halving = rule.kind == GUMBEL and at_root and not node.is_chance
-    if not node.listed and is_halving:
+    is_halving = rule.kind == GUMBEL and at_root
+    if node.is_chance:
+        node.listed = node.edge_count
+    elif not node.listed and is_halving:
         list_candidates(t.edges, node, t.halving[root])
     elif not node.listed:
         list_likeliest(t.edges, node)
@@ -419,9 +444,9 @@ def choose(t: Trees, root: int, node: Node) -> int:
     low, high = known_bounds(t.bounds, root, node.player)
     list_arms(t.nodes, t.edges, node, count, low, arms)
     if node.is_chance:
-        score_chance(arms, count)
+        score_chance(arms, count, shuffled(node.key, NONE) / 2**31, rule)
     elif is_halving:
-        score_halving(arms, count, node.raw_value, t.halving[root], t.roots[root].simulations, rule)
+        score_halving(arms, count, node.raw_value, t.halving[root], t.roots[root].planned, rule)
     elif rule.kind == GUMBEL:
         score_gumbel(arms, count, node.raw_value, node.rest, rule)
     else:
@@ -466,14 +491,24 @@ def descend(t: Trees, root: int) -> bool:
     return True
 
 
+@helper
+def awaits_halving(root: Root, node: Node) -> bool:
+    """Whether a root is about to drop candidates, for which it needs all of their answers."""
+    if not root.candidates or not node.pending or node.is_chance:
+        return False
+    done = root.simulations - root.remaining + node.pending
+    _, left = halving_round(root.candidates, root.planned, done)
+    return left < halving_round(root.candidates, root.planned, done - 1)[1]
+
+
 @kernel
 def select(t: Trees, leaves: int) -> int:
     """Select up to `leaves` more rows at each root, unless a selection is awaiting its answer."""
     if not t.counts[AWAITED]:
         for root in range(len(t.roots)):
-            budget = t.roots[root].remaining - t.nodes[t.roots[root].node].pending
-            for _ in range(min(leaves, budget)):
-                if not descend(t, root):
+            node = t.nodes[t.roots[root].node]
+            for _ in range(min(leaves, t.roots[root].remaining - node.pending)):
+                if awaits_halving(t.roots[root], node) or not descend(t, root):
                     break
         if t.settings[0].kind != CUSTOM:
             t.counts[AWAITED] = t.counts[SELECTED]

@@ -25,6 +25,7 @@ from rlparts.validation import (
     check_shape,
     checked,
     import_extra,
+    invalid,
 )
 
 
@@ -52,7 +53,7 @@ class Nodes:
         depth: `[N]`, 0 at a root.
         root: `[N]`, which of the B trees the node is in.
         bounds: `[2, N]`, the least and the greatest Q that any edge of that tree has had in this
-            search, and zeros before there is one. None unless the rule's `uses_bounds` is true.
+            search, and zeros before there is one. See `Rule.uses_bounds`.
         plan: What the rule's `start` gave for this search.
     """
 
@@ -78,7 +79,7 @@ class Rule(Subclassable):
 
     @property
     def uses_bounds(self) -> bool:
-        """Whether `score` reads `Nodes.bounds`. Nodes then also choose again when those move."""
+        """Whether nodes are also to be scored again when their `Nodes.bounds` move."""
         return False
 
     def start(self, roots: Nodes, simulations: Any, rng: np.random.Generator) -> Any:
@@ -167,6 +168,8 @@ class PUCT(Rule):
 
     def score(self, nodes: Nodes) -> Floats:
         """Return the `[N, A]` scores, with -inf at illegal actions."""
+        if nodes.bounds is None and self.normalize == "tree":
+            raise invalid("nodes.bounds", 'some, for normalize="tree"', "None")
         return _compiled_scores(self, nodes, np.zeros((0, 2, 0)), 0)
 
     def policy(self, roots: Nodes) -> Floats:

@@ -45,6 +45,7 @@ from rlparts.validation import (
 
 _NODES_A_ROOT = 2048  # The room that a larger budget starts with.
 _MOST_CELLS = 2**20  # In one `[N, A]` array that a rule is given.
+_MOST_SPARE_EDGES = 2**26  # A GiB. The table grows if they are needed.
 _MOST_IDS = 2**31 - 1
 _COMPILED = PUCT.score, GumbelRule.score  # A descent can do without calling these.
 
@@ -267,8 +268,16 @@ class Search:
     def _share_plan(self) -> None:
         """Give the kernels the plan of a `GumbelRule`."""
         t = self.trees
-        if type(self.rule).score is GumbelRule.score and len(t.roots):
-            self.trees = t._replace(halving=halving_of(self.plan, len(t.roots), len(t.arms)))
+        score = type(self.rule).score
+        # A subclass that has its own `score` may have its own kind of plan too.
+        has_halving = score is GumbelRule.score or (
+            isinstance(self.rule, GumbelRule) and type(self.plan) is dict and "halving" in self.plan
+        )
+        if has_halving and len(t.roots):
+            halving = halving_of(self.plan, len(t.roots), len(t.arms))
+            t.roots["planned"] = self.plan["simulations"]
+            t.roots["candidates"] = (halving[:, 0] > -np.inf).sum(1)
+            self.trees = t._replace(halving=halving)
 
     def _keep_plan(self, roots: Array, plan: Any) -> None:
         def merged(path: str, new: Array, old: Array) -> Array:
@@ -318,7 +327,7 @@ class Search:
             raw_value=by_node[1],
             depth=entries[DEPTH].copy(),
             root=entries[ROOT].copy(),
-            bounds=by_node[2:] if self.rule.uses_bounds else None,
+            bounds=by_node[2:],
             plan=self.plan,
         )
 
@@ -385,7 +394,7 @@ class Search:
         t.rewards[:count], t.bounds[:] = state["rewards"], state["bounds"]
         t.nodes["pending"] = t.nodes["listed"] = 0
         t.nodes["is_stale"], t.nodes["state"] = True, np.arange(size)
-        t.roots["node"] = np.arange(len(t.roots))
+        t.roots["node"], t.roots["candidates"] = np.arange(len(t.roots)), 0
         t.counts[:] = size, edges, 0, 0, t.roots["remaining"].max(initial=0)
         t = t._replace(selection=state["selected"].astype(np.int64, "C"))
         states = _resized(store_of(state["states"], count), size, np.arange(count))
@@ -408,7 +417,8 @@ def _columns(table: Array) -> dict[str, Array]:
 
 def _edges_for(nodes: int, edges: int, parents: int, actions: int) -> int:
     """Return the room for the edges of `nodes` nodes, if `parents` nodes have `edges` so far."""
-    return max(edges, min(nodes * actions, nodes * edges * 9 // (8 * parents or 1)))
+    expected = nodes * edges * 9 // (8 * parents or 1)
+    return max(edges, min(nodes * actions, expected, edges + _MOST_SPARE_EDGES))
 
 
 def _new_trees(roots: int, players: int, settings: Array, nodes: int, edges: int) -> Trees:

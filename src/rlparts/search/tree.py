@@ -137,6 +137,7 @@ class SearchTree(Subclassable):
         Args:
             leaves: The most rows for each root. Each is one simulation, and already counts as a
                 visit for the later ones. No new edge comes twice, so a small tree may give fewer.
+                So may `GumbelRule`, which waits for all answers before it drops candidates.
 
         Returns:
             For N rows, by ascending root: the states of the nodes that those edges leave, in the

@@ -180,6 +180,7 @@ class Subset:
 
     def _ranks(self, slots: Any) -> Any:
         """How many members are in lower slots."""
+        # The search ends in the slot's own block, since that lists its last slot at the latest.
         return self._before[slots // _BLOCK] + self._members.searchsorted(slots) % _BLOCK
 
     def __len__(self) -> int:
