@@ -349,7 +349,7 @@ def test_bad_times_and_padding_are_refused_when_they_are_set(options, cause):
         ({"terminated": np.zeros(6, bool)}, None, r"terminated: expected shape \(T, N\)"),
         ({"obs": np.zeros((2, 3))}, None, r"obs: expected the leading axes \(3, 2\)"),
         ({"action": [[0, 0], [0], [0, 0, 0]]}, None, "action: expected the leading axes"),
-        ({"obs": [(np.ones(2), np.ones(2))] * 3}, None, "obs: .*tuples, which could be either"),
+        ({"obs": [(np.ones(2), np.ones(2))] * 3}, None, "obs: .*tuple could be envs or parts"),
         ({}, [4, 4], "streams: expected a different one"),
         ({}, [4], "streams: expected shape"),
     ],

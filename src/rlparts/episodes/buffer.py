@@ -365,26 +365,25 @@ def flatten_rollout(steps: Step, streams: Any, priorities: Any) -> tuple[Step, A
     shape = as_array("terminated", check_step("steps", steps).terminated).shape
     if len(shape) != 2:
         raise invalid("terminated", "shape (T, N)", f"shape {shape}")
+    length, envs = shape
 
     def flattened(path: str, field: Any) -> Any:
         if path == "truncated" and field is False:
             return field
         if isinstance(field, list):
-            if any(isinstance(rows, tuple) for rows in field):
-                remedy = "Pass a list of N rows a time, or one tuple of [T, N, ...] arrays."
-                raise invalid(path, "envs or parts", "tuples, which could be either", remedy)
-            times = [as_rows(path, rows) for rows in field]
-            if list(map(len, times)) == [shape[1]] * shape[0]:
+            times = [() if isinstance(rows, tuple) else as_rows(path, rows) for rows in field]
+            if list(map(len, times)) == [envs] * length:
                 return [row for rows in times for row in rows]
         elif getattr(field, "shape", ())[:2] == shape:
-            return field.reshape(shape[0] * shape[1], *field.shape[2:])
-        raise invalid(path, f"the leading axes {shape}, as in terminated", describe(field))
+            return field.reshape(length * envs, *field.shape[2:])
+        remedy = "Give [T, N, ...], or T lists or arrays of N rows. A tuple could be envs or parts."
+        raise invalid(path, f"the leading axes {shape}, as in terminated", describe(field), remedy)
 
-    named = check_streams(range(shape[1]) if streams is None else streams, shape[1], MAX_COUNT)
-    if len(set(named.tolist())) < len(named):
+    named = check_streams(range(envs) if streams is None else streams, envs, MAX_COUNT)
+    if len(set(named.tolist())) < envs:
         raise invalid("streams", "a different one for each env", describe(named.tolist()))
     options = {} if priorities is None else {"priorities": flattened("priorities", priorities)}
-    return map_leaves(flattened, steps), np.tile(named, shape[0]), options
+    return map_leaves(flattened, steps), np.tile(named, length), options
 
 
 @functools.lru_cache(4)
