@@ -105,13 +105,15 @@ class Starts:
 
     def _mark_ends(self, slots: Array) -> Iterator[Array]:
         """Mark the windows that an episode's end at one of these cuts short. Yields their slots."""
+        if self.condition.across_episodes:
+            return
         links, ring = self._links, self._links.ring
         slots, found = slots[links.is_last(slots) & ~links.is_open_head(slots)], list[Array]()
         while len(slots) and len(found) < self.condition.ahead:
             found.append(slots)
             before = links.previous_on_stream.take(slots)
             slots = before[(links.next_in_episode.take(before) == slots) & (before != slots)]
-        if found and not self.condition.across_episodes:
+        if found:
             slots = np.concatenate(found)
             slots = slots[ring.indices(slots) < ring.count]  # A dropped step may still be linked.
             self._is_finished[slots] = self.condition.or_ends

@@ -288,6 +288,7 @@ class Search:
         if len(roots) == len(self.trees.roots):
             self.plan = plan
         else:
+            # The old plan must have a row for each root too, before rows of it are replaced.
             self._map_plan(lambda path, rows: rows, self.plan, len(self.trees.roots))
             self.plan = self._map_plan(merged, plan, len(roots), self.plan)
 
